@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+STUBS ?= .
+
+.PHONY: run test lint format stubs
+
+run: $(VENV)/.installed
+	$(BIN)/chiasm ask HuggingFaceTB/SmolVLM-256M-Instruct "Describe this picture in one sentence." \
+		--image examples/house.png
+
+test: $(VENV)/.group-test
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.group-test $(VENV)/.group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.group-lint
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+stubs: $(VENV)/.group-lint
+	$(BIN)/python -m grpc_tools.protoc -I protos --python_out=$(STUBS) --pyi_out=$(STUBS) \
+		--grpc_python_out=$(STUBS) protos/chiasm/v1/*.proto
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install --editable .
+	touch $@
+
+$(VENV)/.group-%: $(VENV)/.installed
+	$(BIN)/pip install --group $*
+	touch $@

@@ -1,0 +1,77 @@
+"""The closed set of ways in which a request or a start-up can fail."""
+
+from enum import StrEnum
+
+
+class Code(StrEnum):
+    INVALID_REQUEST = "invalid_request"
+    INVALID_IMAGE = "invalid_image"
+    CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    INVALID_API_KEY = "invalid_api_key"
+    MODEL_NOT_FOUND = "model_not_found"
+    REQUEST_TOO_LARGE = "request_too_large"
+    OVERLOADED = "overloaded"
+    NUMERIC_FAULT = "numeric_fault"
+    INTERNAL_ERROR = "internal_error"
+    BACKEND_UNAVAILABLE = "backend_unavailable"
+    TIMEOUT = "timeout"
+
+
+HTTP_STATUS = {
+    Code.INVALID_REQUEST: 400,
+    Code.INVALID_IMAGE: 400,
+    Code.CONTEXT_LENGTH_EXCEEDED: 400,
+    Code.INVALID_API_KEY: 401,
+    Code.MODEL_NOT_FOUND: 404,
+    Code.REQUEST_TOO_LARGE: 413,
+    Code.OVERLOADED: 429,
+    Code.NUMERIC_FAULT: 500,
+    Code.INTERNAL_ERROR: 500,
+    Code.BACKEND_UNAVAILABLE: 503,
+    Code.TIMEOUT: 504,
+}
+
+
+class ChiasmError(Exception):
+    """A request's failure. `param` names the field at fault, where one is."""
+
+    def __init__(self, code: Code, message: str, param: str | None = None) -> None:
+        super().__init__(code, message, param)
+        self.code = code
+        self.message = message
+        self.param = param
+
+    def __str__(self) -> str:
+        return self.message
+
+    def about_image(self, index: int) -> "ChiasmError":
+        """The same error, saying which image of the request it concerns."""
+        return ChiasmError(self.code, f"Image {index + 1}: {self.message}", self.param)
+
+
+class FatalError(Exception):
+    """A process cannot start or go on. It is shown as one message, without a traceback."""
+
+
+def invalid(message: str, param: str | None = None) -> ChiasmError:
+    return ChiasmError(Code.INVALID_REQUEST, message, param)
+
+
+def internal(error: BaseException) -> ChiasmError:
+    """What a caller is told of a bug. The text of the exception may hold a prompt, so it stays out."""
+    return ChiasmError(
+        Code.INTERNAL_ERROR,
+        f"Chiasm hit a bug ({type(error).__name__}). The server's log has the traceback.",
+    )
+
+
+def prompt_too_long(text_tokens: int, image_tokens: int, limit: int, reason: str) -> ChiasmError:
+    shorten = "Shorten the text"
+    if image_tokens:
+        shorten += ", send fewer images or cut them into fewer tiles with max_dynamic_patch"
+    return ChiasmError(
+        Code.CONTEXT_LENGTH_EXCEEDED,
+        f"The prompt has {text_tokens + image_tokens} tokens ({text_tokens} of text and "
+        f"{image_tokens} of images), but prompt and answer together are limited to {limit}. "
+        f"{shorten}. {reason}",
+    )

@@ -1,0 +1,73 @@
+"""What the gateway asks of the LLM service and what comes back, as plain data."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length", "cancelled"]
+FeatureType = Literal["float16", "float32"]
+
+
+class Sampling(Struct, frozen=True):
+    """As `Sampling` in llm.proto, with the seed fixed."""
+
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_logprobs: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """`length` rows of an image, from `row_start`, at the prompt's `position`."""
+
+    image: int
+    row_start: int
+    position: int
+    length: int
+
+
+class Image(Struct, frozen=True):
+    """An image file or, if `features` is set, ready-made rows of that type."""
+
+    data: bytes
+    max_tiles: int = 0
+    features: FeatureType | None = None
+
+
+class Generation(Struct, frozen=True):
+    """As `Submit` in llm.proto."""
+
+    prompt_ids: list[int]
+    images: list[Image] = []
+    spans: list[Span] = []
+    sampling: Sampling = Sampling()
+    max_tokens: int = 0
+    stop_token_ids: list[int] = []
+    output_ids: list[int] = []
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Prefill(Struct, frozen=True, array_like=True):
+    cached_tokens: int
+    queue_s: float
+    encode_s: float
+    prefill_s: float
+
+
+class Token(Struct, frozen=True, array_like=True, gc=False):
+    id: int
+    finish_reason: FinishReason | None = None
+    logprobs: Logprobs | None = None
+    prefill: Prefill | None = None

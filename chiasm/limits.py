@@ -1,0 +1,7 @@
+"""Limits on one request, which every service enforces alike. docs/api.md states them."""
+
+MAX_REQUEST_BYTES = 128 << 20
+MAX_IMAGE_PIXELS = 64_000_000
+MAX_IMAGES = 256
+MAX_TILES = 128
+MAX_TOP_LOGPROBS = 20

@@ -1,0 +1,126 @@
+"""How a Chiasm process starts, logs, stops and starts others."""
+
+import asyncio
+import contextlib
+import faulthandler
+import gc
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Coroutine, Iterator, Sequence
+from typing import Any
+
+import uvloop
+from setproctitle import setproctitle
+
+from chiasm.errors import FatalError
+from chiasm.options import LogLevel
+
+log = logging.getLogger(__name__)
+
+_PARENT_VARIABLE = "_CHIASM_PARENT_PID"
+
+
+def set_up_logging(title: str, level: LogLevel) -> None:
+    name = title.removeprefix("chiasm-")
+    logging.basicConfig(format=f"%(asctime)s %(levelname)-7s {name}: %(message)s", datefmt="%T")
+    for package in ("chiasm", "chiasm_encoder", "chiasm_gateway", "chiasm_kernels", "chiasm_llm"):
+        logging.getLogger(package).setLevel(level.upper())
+
+
+def become(title: str, level: LogLevel) -> None:
+    """Sets up a service or rank process. Call it before torch is imported."""
+    # Without this, the title overwrites the environment that /proc shows.
+    os.environ.setdefault("SPT_NOENV", "1")
+    setproctitle(title)
+    set_up_logging(title, level)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    # Ranks and encoders share the cores, so idle OpenMP threads must soon stop spinning.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # A worker thread keeps the event loop from the GIL for this long at most.
+    sys.setswitchinterval(0.0005)
+    if parent := os.environ.pop(_PARENT_VARIABLE, None):
+        threading.Thread(target=_exit_with_parent, args=(int(parent),), daemon=True).start()
+
+
+def _exit_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def freeze_heap() -> None:
+    """Hides what start-up built from the garbage collector, whose passes would stall steps."""
+    gc.collect()
+    gc.freeze()
+
+
+def spawn(
+    module: str, arguments: Sequence[str], *, pass_fds: Sequence[int] = ()
+) -> subprocess.Popen[bytes]:
+    """Starts `python -m module`, which exits when this process does.
+
+    It gets a session of its own, so that Ctrl-C reaches the parent alone, which stops it in order.
+    """
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, *arguments],
+        env={**os.environ, _PARENT_VARIABLE: str(os.getpid())},
+        stdin=subprocess.DEVNULL,
+        stdout=2,  # the parent's standard output carries answers alone
+        pass_fds=pass_fds,
+        start_new_session=True,
+    )
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = " (is the machine out of memory?)" if status == -signal.SIGKILL else ""
+    return f"was killed by signal {-status}{hint}"
+
+
+def run_service(main: Coroutine[Any, Any, None]) -> None:
+    """Runs `main`, then ends the process. SIGTERM and SIGINT cancel it, which is its cue to drain."""
+
+    async def run() -> None:
+        task = asyncio.ensure_future(main)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with exiting(), contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    uvloop.run(run())
+
+
+@contextlib.contextmanager
+def exiting() -> Iterator[None]:
+    """Ends the process after the block, at once: an orderly exit would wait for a hung thread."""
+    status = 1
+    try:
+        yield
+        status = 0
+    except FatalError as error:
+        log.error("%s", error)
+    except Exception:
+        log.exception("stopped by an unexpected error")
+    finally:
+        sys.stderr.flush()
+        os._exit(status)
+
+
+async def first_to_end(*jobs: Coroutine[Any, Any, Any]) -> None:
+    """Runs the jobs until one returns or raises, then cancels the others."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()

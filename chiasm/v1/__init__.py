@@ -1,0 +1,1 @@
+"""Stubs generated from protos/chiasm/v1 by `make stubs`."""

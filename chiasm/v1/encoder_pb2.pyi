@@ -1,0 +1,49 @@
+from chiasm.v1 import common_pb2 as _common_pb2
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class EncoderServiceInfoRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class EncoderServiceInfoResponse(_message.Message):
+    __slots__ = ("model", "hidden_size", "calls", "tiles_encoded", "tiles_waiting", "cache_bytes")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    TILES_ENCODED_FIELD_NUMBER: _ClassVar[int]
+    TILES_WAITING_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    model: _common_pb2.ModelIdentity
+    hidden_size: int
+    calls: int
+    tiles_encoded: int
+    tiles_waiting: int
+    cache_bytes: int
+    def __init__(self, model: _Optional[_Union[_common_pb2.ModelIdentity, _Mapping]] = ..., hidden_size: _Optional[int] = ..., calls: _Optional[int] = ..., tiles_encoded: _Optional[int] = ..., tiles_waiting: _Optional[int] = ..., cache_bytes: _Optional[int] = ...) -> None: ...
+
+class EncodeRequest(_message.Message):
+    __slots__ = ("image", "max_tiles", "row_start", "row_stop")
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    MAX_TILES_FIELD_NUMBER: _ClassVar[int]
+    ROW_START_FIELD_NUMBER: _ClassVar[int]
+    ROW_STOP_FIELD_NUMBER: _ClassVar[int]
+    image: bytes
+    max_tiles: int
+    row_start: int
+    row_stop: int
+    def __init__(self, image: _Optional[bytes] = ..., max_tiles: _Optional[int] = ..., row_start: _Optional[int] = ..., row_stop: _Optional[int] = ...) -> None: ...
+
+class EncodeResponse(_message.Message):
+    __slots__ = ("row_start", "features", "image_rows")
+    ROW_START_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    row_start: int
+    features: _common_pb2.Tensor
+    image_rows: int
+    def __init__(self, row_start: _Optional[int] = ..., features: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., image_rows: _Optional[int] = ...) -> None: ...

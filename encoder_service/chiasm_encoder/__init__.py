@@ -1,0 +1,1 @@
+"""The encoder service: images in, feature rows out."""

@@ -1,0 +1,27 @@
+"""`chiasm-encoder`."""
+
+from chiasm.command import run_command
+from chiasm.options import CommonOptions, ComputeOptions, EncoderOptions, Listen, Model
+from chiasm.process import become, run_service
+
+
+def encoder(
+    model: Model,
+    common: CommonOptions,
+    compute: ComputeOptions,
+    own: EncoderOptions,
+    listen: Listen = "127.0.0.1:23336",
+) -> None:
+    """Run one vision encoder."""
+    become("chiasm-encoder", common.log_level)
+    from chiasm_encoder.service import serve  # imports torch, which --help does not need
+
+    run_service(serve(model, listen, common, compute, own))
+
+
+def main() -> None:
+    run_command(encoder, "chiasm-encoder")
+
+
+if __name__ == "__main__":
+    main()

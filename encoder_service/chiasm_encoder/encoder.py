@@ -1,0 +1,146 @@
+"""Gets each wanted tile from the cache, from a call that is already encoding it, or anew."""
+
+import asyncio
+import functools
+import hashlib
+import logging
+from collections.abc import AsyncGenerator
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+from chiasm import images
+from chiasm.errors import ChiasmError, Code, internal, invalid
+from chiasm.limits import MAX_TILES
+from chiasm.models import TilePlan, Tiler
+from chiasm_encoder.batcher import Batcher
+from chiasm_encoder.cache import FeatureCache
+from chiasm_encoder.cutter import Cutter
+from chiasm_encoder.runner import Rows
+
+log = logging.getLogger(__name__)
+
+# Other images wait as files, which are far smaller than their pixels.
+_MAX_DECODED_IMAGES = 8
+_MAX_CALLS = 1024
+_MAX_WAITING_BYTES = 2 << 30
+_INLINE_HASH_BYTES = 1 << 20
+
+_Key = tuple[bytes, TilePlan, int]
+
+
+@dataclass(frozen=True)
+class Source:
+    data: bytes
+    digest: bytes
+    plan: TilePlan
+
+
+@dataclass
+class _Claim:
+    """A tile that is being encoded, and how many calls wait for it."""
+
+    result: "asyncio.Future[Rows | ChiasmError]"
+    calls: int = 0
+
+
+class Encoder:
+    def __init__(
+        self, tiler: Tiler, cutter: Cutter, batcher: Batcher, cache: FeatureCache, pool: Executor
+    ) -> None:
+        self.batcher = batcher
+        self.cache = cache
+        self._tiler = tiler
+        self._cutter = cutter
+        self._pool = pool
+        self._claims: dict[_Key, _Claim] = {}
+        self._decoding = asyncio.Semaphore(_MAX_DECODED_IMAGES)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._calls = 0
+        self._waiting_bytes = 0
+
+    @property
+    def tiles_waiting(self) -> int:
+        return len(self._claims)
+
+    async def open(self, data: bytes, max_tiles: int) -> Source:
+        if max_tiles > MAX_TILES:
+            raise invalid(f"max_tiles is {max_tiles}; the limit is {MAX_TILES}.")
+        if self._calls >= _MAX_CALLS or self._waiting_bytes > _MAX_WAITING_BYTES:
+            raise ChiasmError(Code.OVERLOADED, f"{self._calls} images already wait for this encoder.")
+
+        def read() -> Source:
+            plan = self._tiler.plan(*images.upright_size(data), max_tiles)
+            return Source(data, hashlib.sha256(data).digest(), plan)
+
+        return read() if len(data) < _INLINE_HASH_BYTES else await asyncio.to_thread(read)
+
+    async def encode(self, source: Source, wanted: range) -> AsyncGenerator[tuple[int, Rows]]:
+        """Yields (first row's number, rows) for each tile in turn, trimmed to the wanted rows."""
+        plan = source.plan
+        if not 0 <= wanted.start < wanted.stop <= plan.rows:
+            raise invalid(f"it has {plan.rows} rows, and rows {wanted.start}..{wanted.stop} are wanted.")
+        keys = {tile: (source.digest, plan, tile) for tile in plan.tiles_for(wanted)}
+        cached = {tile: self.cache.get(key) for tile, key in keys.items()}
+        claims = self._claim(source, [key for tile, key in keys.items() if cached[tile] is None])
+        self._calls += 1
+        self._waiting_bytes += len(source.data)
+        try:
+            for tile, key in keys.items():
+                rows = cached[tile]
+                if rows is None:
+                    result = await asyncio.shield(claims[key].result)
+                    if isinstance(result, ChiasmError):
+                        raise ChiasmError(result.code, result.message)
+                    rows = result
+                first = tile * plan.rows_per_tile
+                start = max(wanted.start, first)
+                yield start, rows[start - first : wanted.stop - first]
+        finally:
+            self._calls -= 1
+            self._waiting_bytes -= len(source.data)
+            for key, claim in claims.items():
+                claim.calls -= 1
+                if not claim.calls and claim.result.cancel():
+                    del self._claims[key]
+
+    def _claim(self, source: Source, keys: list[_Key]) -> dict[_Key, _Claim]:
+        loop = asyncio.get_running_loop()
+        new = {key: _Claim(loop.create_future()) for key in keys if key not in self._claims}
+        for key, claim in new.items():
+            claim.result.add_done_callback(functools.partial(self._settle, key))
+        if new:
+            self._claims |= new
+            task = loop.create_task(self._compute(source, new))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        for key in keys:
+            self._claims[key].calls += 1
+        return {key: self._claims[key] for key in keys}
+
+    def _settle(self, key: _Key, future: "asyncio.Future[Rows | ChiasmError]") -> None:
+        if not future.cancelled():
+            del self._claims[key]
+            if not isinstance(result := future.result(), ChiasmError):
+                self.cache.put(key, result)
+
+    async def _compute(self, source: Source, claims: dict[_Key, _Claim]) -> None:
+        async with self._decoding:
+            futures = {key[2]: c.result for key, c in claims.items() if not c.result.done()}
+            if not futures:
+                return
+            try:
+                pixels = await asyncio.get_running_loop().run_in_executor(
+                    self._pool, self._cutter.cut, source.data, source.plan, list(futures)
+                )
+            except Exception as error:
+                if not isinstance(error, ChiasmError):
+                    log.exception("cutting an image failed")
+                    self.batcher.check_device()
+                for future in futures.values():
+                    if not future.done():
+                        future.set_result(
+                            error if isinstance(error, ChiasmError) else internal(error)
+                        )
+                return
+            self.batcher.submit(list(zip(pixels, futures.values(), strict=True)))
+            await asyncio.wait(futures.values())

@@ -1,0 +1,106 @@
+"""Runs batches of tiles through the tower, and checks what comes out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from chiasm.errors import ChiasmError, Code, FatalError
+from chiasm.hardware import open_device
+from chiasm_encoder.tower import Tower
+
+# One tile's feature rows, [rows, columns], in fp16 or fp32.
+Rows = npt.NDArray[np.floating]
+
+_FLOAT16_MAX = torch.finfo(torch.float16).max
+
+
+@dataclass(frozen=True)
+class _Outputs:
+    features: Tensor
+    halved: Tensor
+    # [2, tiles]: the largest magnitude after the tower, and after the projector.
+    peaks: Tensor
+
+
+class Runner:
+    """On a GPU, replays one CUDA graph for each batch size. Use it from one thread."""
+
+    def __init__(self, tower: Tower, *, graphs: bool) -> None:
+        self._tower = tower
+        self._on_gpu = tower.device.type == "cuda"
+        # A CPU gains nothing from larger batches, and one tile at a time streams soonest.
+        self.max_tiles = 16 if self._on_gpu else 1
+        # Grows while a batch makes progress; the watchdog reads it.
+        self.progress = 0
+        px = tower.spec.tile_px
+        self._pixels = torch.randint(
+            256, (self.max_tiles, px, px, 3), dtype=torch.uint8, device=tower.device
+        )
+        self.blank = torch.full_like(self._pixels[0], 128)
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, _Outputs]] = {}
+        self._warm_up(graphs)
+
+    def attach(self) -> None:
+        """Makes the tower's device the calling thread's."""
+        open_device(str(self._tower.device))
+
+    @torch.inference_mode()
+    def run(self, tiles: Sequence[Tensor]) -> list[Rows | ChiasmError]:
+        torch.stack(list(tiles), out=self._pixels[: len(tiles)])
+        if len(tiles) in self._graphs:
+            graph, outputs = self._graphs[len(tiles)]
+            graph.replay()
+        else:
+            outputs = self._forward(len(tiles))
+        # On a GPU each tile gets a pinned buffer of its own, which torch recycles.
+        halved = [rows.to("cpu", non_blocking=True) for rows in outputs.halved]
+        results: list[Rows | ChiasmError] = []
+        for index, (after_tower, after_projector) in enumerate(outputs.peaks.T.tolist()):
+            if not math.isfinite(after_tower):
+                results.append(self._fault("vision tower"))
+            elif not math.isfinite(after_projector):
+                results.append(self._fault("projector"))
+            elif after_projector > _FLOAT16_MAX:
+                results.append(outputs.features[index].float().cpu().numpy())
+            else:
+                results.append(halved[index].numpy())
+        self.progress += 1
+        return results
+
+    def _forward(self, tiles: int) -> _Outputs:
+        tower = self._tower
+        patches = tower.transform(tower.embed(self._pixels[:tiles]), self._advance)
+        features = tower.project(patches)
+        peaks = torch.stack([x.abs().amax((1, 2)).float() for x in (patches, features)])
+        return _Outputs(features, features.half(), peaks)
+
+    def _advance(self) -> None:
+        self.progress += 1
+
+    def _fault(self, stage: str) -> ChiasmError:
+        dtype = str(self._tower.dtype).removeprefix("torch.")
+        remedy = "Try --encoder-dtype float32."
+        if dtype == "float32":
+            remedy = "--encoder-dtype float32 is already in use, so check the weights."
+        message = f"the {stage} produced NaN or infinity in {dtype}. {remedy}"
+        return ChiasmError(Code.NUMERIC_FAULT, message)
+
+    @torch.inference_mode()
+    def _warm_up(self, graphs: bool) -> None:
+        """Sees every batch size once, because cuDNN plans each shape on first use."""
+        if self._on_gpu:
+            pool = torch.cuda.graph_pool_handle()
+            for tiles in range(self.max_tiles, 0, -1):
+                self._forward(tiles)
+                if graphs:
+                    graph = torch.cuda.CUDAGraph()
+                    with torch.cuda.graph(graph, pool):
+                        self._graphs[tiles] = (graph, self._forward(tiles))
+        (result,) = self.run([self.blank])
+        if isinstance(result, ChiasmError):
+            raise FatalError(f"The encoder failed its self-test on a grey tile: {result}")

@@ -1,0 +1,83 @@
+"""Starts an encoder, serves with it, and drains it."""
+
+import asyncio
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from chiasm.checkpoint import Checkpoint
+from chiasm.errors import FatalError
+from chiasm.hardware import choose_dtype, open_device, out_of_memory
+from chiasm.models import ModelSpec, describe
+from chiasm.options import CommonOptions, ComputeOptions, EncoderOptions
+from chiasm.placement import count_gpus, place
+from chiasm.process import freeze_heap
+from chiasm.rpc import Server
+from chiasm.weights import Weights
+from chiasm_encoder.batcher import Batcher
+from chiasm_encoder.cache import FeatureCache
+from chiasm_encoder.cutter import Cutter
+from chiasm_encoder.encoder import Encoder
+from chiasm_encoder.runner import Runner
+from chiasm_encoder.servicer import SERVICE, Servicer
+from chiasm_encoder.tower import Tower
+from chiasm_kernels import Probes, select_kernels
+
+log = logging.getLogger(__name__)
+
+
+async def serve(
+    model: str, listen: str, common: CommonOptions, compute: ComputeOptions, own: EncoderOptions
+) -> None:
+    checkpoint = Checkpoint.open(model)
+    spec = describe(checkpoint)
+    server = Server(SERVICE, listen)
+    servicer = Servicer(server, spec.decoder.hidden)
+    await server.start()
+    identity = await asyncio.to_thread(checkpoint.identity, weights=True)
+    encoder = await asyncio.to_thread(_load, checkpoint, spec, compute, own)
+    servicer.attach(encoder, identity)
+    freeze_heap()
+    batching = asyncio.ensure_future(encoder.batcher.run())
+    await server.accept()
+    try:
+        await asyncio.shield(batching)
+    except asyncio.CancelledError:
+        await server.refuse("shutting down")
+        await server.grpc.stop(common.drain_timeout)
+
+
+def _load(
+    checkpoint: Checkpoint, spec: ModelSpec, compute: ComputeOptions, own: EncoderOptions
+) -> Encoder:
+    vision = spec.vision
+    if vision is None:
+        raise FatalError(f"{checkpoint.name} is a text-only model, which needs no encoder.")
+    flag = "--encoder-device" if own.encoder_device else "--device"
+    choice = own.encoder_device or compute.device
+    (name,) = place(choice, 1, 0 if choice == "cpu" else count_gpus(), flag)
+    device = open_device(name)
+    dtype = choose_dtype(own.encoder_dtype or compute.dtype, device)
+    log.info("loading the vision tower on %s in %s", device, str(dtype).removeprefix("torch."))
+    probes = Probes(device, dtype, hidden=vision.hidden, resize_filter=vision.resize_filter)
+    kernels = select_kernels(["add_norm", "resize"], probes)
+    try:
+        weights = Weights(checkpoint, spec, device, dtype)
+        tower = Tower(vision, spec.decoder.hidden, weights, kernels)
+        runner = Runner(tower, graphs=not compute.eager_mode)
+    except torch.OutOfMemoryError:
+        raise out_of_memory(
+            "The vision tower", device, "Free that card, or choose another with --encoder-device."
+        ) from None
+    threads = min(8, os.cpu_count() or 1)
+    pool = ThreadPoolExecutor(threads, "decode", initializer=open_device, initargs=(name,))
+    log.info("ready")
+    return Encoder(
+        vision.tiler,
+        Cutter(vision, device, kernels),
+        Batcher(runner, compute.stall_timeout),
+        FeatureCache(own.feature_cache_mib << 20),
+        pool,
+    )

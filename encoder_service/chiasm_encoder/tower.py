@@ -1,0 +1,184 @@
+"""The vision transformer and its projector, shaped by a `VisionSpec`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from chiasm.models import VisionSpec
+from chiasm.weights import Weights, with_progress
+from chiasm_kernels import Kernels
+
+_PROJECTOR_NORM_EPS = 1e-5
+_ATTENTION_BACKENDS = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+
+
+@dataclass(frozen=True)
+class Affine:
+    """The parameters of a linear layer or a norm."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Affine
+    qkv: Affine
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    out: Affine
+    attention_scale: Tensor | None
+    mlp_norm: Affine
+    up: Affine
+    down: Affine
+    mlp_scale: Tensor | None
+
+
+@dataclass(frozen=True)
+class _Reader:
+    spec: VisionSpec
+    weights: Weights
+    layer: int = 0
+
+    def tensor(self, role: str, *shape: int) -> Tensor:
+        return self.weights.read(self.spec.tensors[role].format(self.layer), shape)
+
+    def maybe(self, role: str, *shape: int) -> Tensor | None:
+        return self.tensor(role, *shape) if role in self.spec.tensors else None
+
+    def affine(self, role: str, *shape: int) -> Affine:
+        return Affine(self.tensor(role, *shape), self.maybe(f"{role}.bias", shape[0]))
+
+    def maybe_affine(self, role: str, *shape: int) -> Affine | None:
+        return self.affine(role, *shape) if role in self.spec.tensors else None
+
+    def read_layer(self) -> Layer:
+        width, mlp = self.spec.hidden, self.spec.mlp
+        qkv = [self.affine(role, width, width) for role in "qkv"]
+        biases = [part.bias for part in qkv if part.bias is not None]
+        return Layer(
+            attention_norm=self.affine("attention_norm", width),
+            qkv=Affine(torch.cat([p.weight for p in qkv]), torch.cat(biases) if biases else None),
+            q_norm=self.maybe("q_norm", width),
+            k_norm=self.maybe("k_norm", width),
+            out=self.affine("out", width, width),
+            attention_scale=self.maybe("attention_scale", width),
+            mlp_norm=self.affine("mlp_norm", width),
+            up=self.affine("up", mlp, width),
+            down=self.affine("down", width, mlp),
+            mlp_scale=self.maybe("mlp_scale", width),
+        )
+
+
+class Tower:
+    """The residual stream is fp32 in every dtype: it is what grows out of fp16's range."""
+
+    def __init__(self, spec: VisionSpec, columns: int, weights: Weights, kernels: Kernels) -> None:
+        self.spec = spec
+        self.device, self.dtype = weights.device, weights.dtype
+        self._kernels = kernels
+        self._side = spec.tile_px // spec.patch_px
+        read, width, merged = _Reader(spec, weights), spec.hidden, spec.hidden * spec.merge**2
+
+        self._mean = 255 * torch.tensor(spec.mean, device=self.device)
+        self._gain = 1 / (255 * torch.tensor(spec.std, device=self.device))
+        # Patches do not overlap, so the convolution is a linear layer. Its inputs are padded to
+        # the alignment that tensor cores need.
+        patches = read.affine("patches", width, 3, spec.patch_px, spec.patch_px)
+        flat = patches.weight.permute(0, 2, 3, 1).flatten(1)
+        self._padding = (0, -flat.shape[1] % 8)
+        self._patches = Affine(F.pad(flat, self._padding), patches.bias)
+        class_token = read.maybe("class_token", 1, 1, width)
+        if class_token is None:
+            self._start = read.tensor("positions", self._side**2, width).float()
+        else:
+            self._start = read.tensor("positions", 1, self._side**2 + 1, width)[0].float()
+            self._start[0] += class_token[0, 0]
+
+        self._layers = [
+            _Reader(spec, weights, layer).read_layer()
+            for layer in with_progress(spec.used_layers, "vision tower")
+        ]
+        self._final_norm = read.maybe_affine("final_norm", width)
+        self._projector_norm = read.maybe_affine("projector_norm", merged)
+        self._projector_in = read.affine("projector_in", columns, merged)
+        self._projector_out = read.maybe_affine("projector_out", columns, columns)
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        """uint8 [tiles, px, px, 3] to the fp32 residual [tiles * tokens, width]."""
+        tiles, side, patch = len(pixels), self._side, self.spec.patch_px
+        x = ((pixels - self._mean) * self._gain).to(self.dtype)
+        x = x.view(tiles, side, patch, side, patch * 3).transpose(2, 3).reshape(tiles, side**2, -1)
+        residual = self._start.repeat(tiles, 1, 1)
+        residual[:, -(side**2) :] += self._patches(F.pad(x, self._padding))
+        return residual.flatten(0, 1)
+
+    def transform(self, residual: Tensor, on_layer: Callable[[], None]) -> Tensor:
+        """Returns fp32 [tiles, patches, width], without the class token."""
+        spec, tokens = self.spec, len(self._start)
+        update, scale = None, None
+        for layer in self._layers:
+            x = self._add_norm(residual, update, scale, layer.attention_norm)
+            update = layer.out(self._attend(layer, layer.qkv(x).view(-1, tokens, 3, spec.hidden)))
+            x = self._add_norm(residual, update, layer.attention_scale, layer.mlp_norm)
+            x = F.gelu(layer.up(x), approximate="none" if spec.activation == "gelu" else "tanh")
+            update, scale = layer.down(x), layer.mlp_scale
+            on_layer()
+        if self._final_norm is not None:
+            residual = self._add_norm(residual, update, scale, self._final_norm).float()
+        elif update is not None:
+            residual += update if scale is None else update.float() * scale
+        return residual.view(-1, tokens, spec.hidden)[:, -(self._side**2) :]
+
+    def project(self, patches: Tensor) -> Tensor:
+        """Merges squares of patches, row by row, into features [tiles, rows, columns]."""
+        tiles, merge, side = len(patches), self.spec.merge, self._side // self.spec.merge
+        x = patches.reshape(tiles, side, merge, side, -1).transpose(2, 3)
+        x = x.reshape(tiles * side**2, -1).contiguous()
+        if (norm := self._projector_norm) is not None:
+            x = self._kernels.add_norm(
+                x, None, norm.weight, _PROJECTOR_NORM_EPS, bias=norm.bias, center=True
+            )
+        x = self._projector_in(x.to(self.dtype))
+        if self._projector_out is not None:
+            x = self._projector_out(F.gelu(x))
+        return x.view(tiles, side**2, -1)
+
+    def _attend(self, layer: Layer, qkv: Tensor) -> Tensor:
+        q, k, v = qkv.unbind(2)
+        if layer.q_norm is not None and layer.k_norm is not None:
+            q, k = self._qk_norm(q, layer.q_norm), self._qk_norm(k, layer.k_norm)
+        q, k, v = (x.unflatten(2, (self.spec.heads, -1)).transpose(1, 2) for x in (q, k, v))
+        with sdpa_kernel(_ATTENTION_BACKENDS, set_priority=True):
+            attended = F.scaled_dot_product_attention(q, k, v)
+        return attended.transpose(1, 2).reshape(-1, self.spec.hidden)
+
+    def _qk_norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Over all of a token's channels, not per head. transformers fixes this eps."""
+        rows = x.flatten(0, 1).float().contiguous()
+        return self._kernels.add_norm(rows, None, weight, 1e-6).view(x.shape)
+
+    def _add_norm(
+        self, residual: Tensor, update: Tensor | None, scale: Tensor | None, norm: Affine
+    ) -> Tensor:
+        return self._kernels.add_norm(
+            residual,
+            update,
+            norm.weight,
+            self.spec.norm_eps,
+            scale=scale,
+            bias=norm.bias,
+            center=not self.spec.rms_norm,
+        )

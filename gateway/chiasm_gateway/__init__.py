@@ -1,0 +1,1 @@
+"""The gateway: OpenAI-style HTTP in front of the LLM service. Needs no torch."""

@@ -1,0 +1,24 @@
+"""The Triton kernels. Each function computes what its namesake in `twins` describes.
+
+Sizes that change between calls are never specialised on, so that nothing compiles after warm-up.
+"""
+
+from chiasm_kernels.triton_ops.attention import decode_attention, prefill_attention
+from chiasm_kernels.triton_ops.matvec import gated_linear, linear, logits
+from chiasm_kernels.triton_ops.pointwise import add_norm, silu_mul
+from chiasm_kernels.triton_ops.resample import resize
+from chiasm_kernels.triton_ops.rope import rope_and_store
+from chiasm_kernels.triton_ops.sampling import sample
+
+__all__ = [
+    "add_norm",
+    "decode_attention",
+    "gated_linear",
+    "linear",
+    "logits",
+    "prefill_attention",
+    "resize",
+    "rope_and_store",
+    "sample",
+    "silu_mul",
+]

@@ -1,0 +1,189 @@
+"""Attention over the paged KV cache, with an online softmax in base 2.
+
+No slot past a sequence's end is ever loaded. A reused block may hold its last owner's NaN, and
+masking the scores would not stop 0 * NaN.
+"""
+
+import functools
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from chiasm_kernels.paging import BLOCK_TOKENS, MAX_SPLITS, PREFILL_TILE_TOKENS, Paging
+
+
+@triton.jit
+def _attend(
+    total, mass, peak, q, last_visible, keys, values, table, start, stop, kv_head, scale,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
+    MASKED: tl.constexpr,
+):  # fmt: skip
+    """Folds positions start..stop into the running softmax. Unless MASKED, all are visible."""
+    tokens, channels = tl.arange(0, BLOCK), tl.arange(0, PADDED)
+    within = tokens[:, None] * SIZE + channels[None, :]
+    for index in range(start // BLOCK, tl.cdiv(stop, BLOCK)):
+        block = tl.load(table + index).to(tl.int64)
+        at = (block * KV_HEADS + kv_head) * (BLOCK * SIZE)
+        positions = index * BLOCK + tokens
+        if MASKED:
+            inside = (positions < stop)[:, None] & (channels < SIZE)[None, :]
+            k, v = tl.load(keys + at + within, inside, 0.0), tl.load(values + at + within, inside, 0.0)
+        elif PADDED != SIZE:
+            inside = (channels < SIZE)[None, :]
+            k, v = tl.load(keys + at + within, inside, 0.0), tl.load(values + at + within, inside, 0.0)
+        else:
+            k, v = tl.load(keys + at + within), tl.load(values + at + within)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if MASKED:
+            scores = tl.where(positions[None, :] <= last_visible[:, None], scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_peak[:, None])
+        fade = tl.exp2(peak - new_peak)
+        mass = mass * fade + tl.sum(weights, 1)
+        total = tl.dot(weights.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
+        peak = new_peak
+    return total, mass, peak
+
+
+@triton.jit
+def _prefill(
+    out, queries, keys, values, blocks, tiles, q_stride, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    BLOCK: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    head, tile = tl.program_id(0), tiles + 4 * tl.program_id(1)
+    count = tl.load(tile + 3)
+    if count == 0:
+        return
+    table, position = blocks + tl.load(tile + 1), tl.load(tile + 2)
+    tokens, channels = tl.arange(0, TILE), tl.arange(0, PADDED)[None, :]
+    rows = (tl.load(tile).to(tl.int64) + tokens)[:, None]
+    inside = (tokens < count)[:, None] & (channels < SIZE)
+    q = tl.load(queries + rows * q_stride + head * SIZE + channels, inside, 0.0)
+
+    total, mass = tl.zeros((TILE, PADDED), tl.float32), tl.zeros((TILE,), tl.float32)
+    peak = tl.full((TILE,), -float("inf"), tl.float32)
+    kv_head, diagonal = head // (HEADS // KV_HEADS), position // BLOCK * BLOCK
+    total, mass, peak = _attend(
+        total, mass, peak, q, position + tokens, keys, values, table, 0, diagonal,
+        kv_head, scale, KV_HEADS, SIZE, PADDED, BLOCK, False,
+    )  # fmt: skip
+    total, mass, peak = _attend(
+        total, mass, peak, q, position + tokens, keys, values, table, diagonal, position + count,
+        kv_head, scale, KV_HEADS, SIZE, PADDED, BLOCK, True,
+    )  # fmt: skip
+    tl.store(out + (rows * HEADS + head) * SIZE + channels, total / mass[:, None], inside)
+
+
+@triton.jit
+def _decode_split(
+    parts, log_masses, queries, keys, values, blocks, splits, q_stride, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    BLOCK: tl.constexpr, PADDED_GROUP: tl.constexpr,
+):  # fmt: skip
+    """The query heads of one KV head form the rows of one product, so keys are read once."""
+    kv_head, index = tl.program_id(0), tl.program_id(1)
+    split = splits + 4 * index
+    row, table = tl.load(split).to(tl.int64), blocks + tl.load(split + 1)
+    start, stop = tl.load(split + 2), tl.load(split + 3)
+    if stop == 0:
+        return
+    members, channels = tl.arange(0, PADDED_GROUP), tl.arange(0, PADDED)[None, :]
+    heads, is_member = kv_head * (HEADS // KV_HEADS) + members, members < HEADS // KV_HEADS
+    inside = is_member[:, None] & (channels < SIZE)
+    q = tl.load(queries + row * q_stride + heads[:, None] * SIZE + channels, inside, 0.0)
+
+    total = tl.zeros((PADDED_GROUP, PADDED), tl.float32)
+    mass = tl.zeros((PADDED_GROUP,), tl.float32)
+    peak = tl.full((PADDED_GROUP,), -float("inf"), tl.float32)
+    total, mass, peak = _attend(
+        total, mass, peak, q, stop - 1 + 0 * members, keys, values, table, start, stop,
+        kv_head, scale, KV_HEADS, SIZE, PADDED, BLOCK, True,
+    )  # fmt: skip
+    at = index * HEADS + heads
+    tl.store(parts + at[:, None] * SIZE + channels, total / mass[:, None], inside)
+    tl.store(log_masses + at, peak + tl.log2(mass), is_member)
+
+
+@triton.jit
+def _decode_merge(
+    out, parts, log_masses, decodes,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr, BLOCK_HEADS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(1)
+    first, count = tl.load(decodes + 4 * row + 2), tl.load(decodes + 4 * row + 3)
+    if count == 0:
+        return
+    heads = tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    channels = tl.arange(0, PADDED)
+    inside = (heads < HEADS)[:, None] & (channels < SIZE)[None, :]
+    heads = tl.minimum(heads, HEADS - 1)
+    total, mass = tl.zeros((BLOCK_HEADS, PADDED), tl.float32), tl.zeros((BLOCK_HEADS,), tl.float32)
+    peak = tl.full((BLOCK_HEADS,), -float("inf"), tl.float32)
+    for start in range(0, count, BLOCK_SPLITS):
+        splits = start + tl.arange(0, BLOCK_SPLITS)[:, None]
+        at, real = (first + splits) * HEADS + heads[None, :], splits < count
+        log_mass = tl.load(log_masses + at, real, -float("inf"))
+        part = tl.load(
+            parts + at[:, :, None] * SIZE + channels[None, None, :],
+            real[:, :, None] & inside[None, :, :],
+            0.0,
+        )
+        new_peak = tl.maximum(peak, tl.max(log_mass, 0))
+        weights, fade = tl.exp2(log_mass - new_peak[None, :]), tl.exp2(peak - new_peak)
+        mass = mass * fade + tl.sum(weights, 0)
+        total = total * fade[:, None] + tl.sum(weights[:, :, None] * part, 0)
+        peak = new_peak
+    target = out + (row * HEADS + heads[:, None]) * SIZE + channels[None, :]
+    tl.store(target, total / mass[:, None], inside)
+
+
+def prefill_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, out: Tensor) -> None:
+    if not len(paging.tiles):
+        return
+    _, heads, size = q.shape
+    _prefill[heads, len(paging.tiles)](
+        out, q, keys, values, paging.blocks, paging.tiles, q.stride(0), _scale(size),
+        heads, keys.shape[1], size, _padded(size), BLOCK_TOKENS, PREFILL_TILE_TOKENS,
+        num_warps=8, num_stages=_stages(q.device, q.dtype),
+    )  # fmt: skip
+
+
+def decode_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, out: Tensor) -> None:
+    if not len(paging.decodes):
+        return
+    (_, heads, size), kv_heads, splits = q.shape, keys.shape[1], len(paging.splits)
+    parts = q.new_empty(splits, heads, size, dtype=torch.float32)
+    log_masses = q.new_empty(splits, heads, dtype=torch.float32)
+    _decode_split[kv_heads, splits](
+        parts, log_masses, q, keys, values, paging.blocks, paging.splits, q.stride(0), _scale(size),
+        heads, kv_heads, size, _padded(size), BLOCK_TOKENS, _padded(heads // kv_heads),
+        num_warps=4, num_stages=_stages(q.device, q.dtype),
+    )  # fmt: skip
+    # A few sequences have many splits each, and many sequences have few.
+    block_splits, block_heads = (MAX_SPLITS, 1) if len(paging.decodes) <= 8 else (4, 8)
+    _decode_merge[triton.cdiv(heads, block_heads), len(paging.decodes)](
+        out, parts, log_masses, paging.decodes, heads, size, _padded(size), block_splits, block_heads
+    )
+
+
+def _scale(head_size: int) -> float:
+    return math.log2(math.e) / math.sqrt(head_size)
+
+
+def _padded(size: int) -> int:
+    """`tl.dot` takes powers of two, from 16."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
+@functools.cache
+def _stages(device: torch.device, dtype: torch.dtype) -> int:
+    """Loading blocks ahead takes shared memory that only data-centre cards have."""
+    if device.type != "cuda" or dtype == torch.float32:
+        return 1
+    shared_bytes = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
+    return 3 if shared_bytes >= 160 << 10 else 1

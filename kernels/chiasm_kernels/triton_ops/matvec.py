@@ -1,0 +1,66 @@
+"""Linear layers. One token reads each weight once, and a plain loop does that faster than cuBLAS."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from chiasm_kernels.triton_ops.pointwise import silu_mul
+
+
+@triton.jit
+def _matvec(
+    out, x, weight, bias,
+    OUT: tl.constexpr, IN: tl.constexpr, GATED: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    # A row past the end reads the last one again, which keeps the loads free of that mask.
+    starts = weight + tl.minimum(rows, OUT - 1).to(tl.int64)[:, None] * IN
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    up = tl.zeros((ROWS, BLOCK), tl.float32)
+    for start in tl.static_range(0, IN, BLOCK):
+        columns = start + tl.arange(0, BLOCK)[None, :]
+        inside = columns < IN
+        value = tl.load(x + columns, inside, 0.0).to(tl.float32)
+        total += value * tl.load(starts + columns, inside, 0.0, eviction_policy="evict_first")
+        if GATED:
+            up += value * tl.load(
+                starts + OUT * IN + columns, inside, 0.0, eviction_policy="evict_first"
+            )
+    result = tl.sum(total, 1)
+    if bias is not None:
+        result += tl.load(bias + rows, rows < OUT)
+    if GATED:
+        result *= tl.sigmoid(result) * tl.sum(up, 1)
+    tl.store(out + rows, result, rows < OUT)
+
+
+def _launch(
+    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, gated: bool
+) -> Tensor:
+    assert x.is_contiguous() and weight.is_contiguous()
+    size_out, size_in = len(weight) // (2 if gated else 1), weight.shape[1]
+    out = x.new_empty(1, size_out, dtype=dtype)
+    rows, block = 2, min(1024, triton.next_power_of_2(size_in))
+    _matvec[(triton.cdiv(size_out, rows),)](
+        out, x, weight, bias, size_out, size_in, gated, rows, block
+    )
+    return out
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _launch(x, weight, bias, x.dtype, False) if len(x) == 1 else F.linear(x, weight, bias)
+
+
+def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return _launch(x, weight, None, x.dtype, True) if len(x) == 1 else silu_mul(F.linear(x, weight))
+
+
+def logits(x: Tensor, weight: Tensor) -> Tensor:
+    if len(x) == 1:
+        return _launch(x, weight, None, torch.float32, False)
+    if x.is_cuda and x.dtype != torch.float32:
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    return F.linear(x, weight).float()

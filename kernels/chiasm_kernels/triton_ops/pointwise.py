@@ -1,0 +1,69 @@
+"""Kernels that pass over each row once."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def _add_norm(
+    out, residual, update, scale, weight, bias, eps,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, CENTER: tl.constexpr,
+):  # fmt: skip
+    columns = tl.arange(0, PADDED)
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gain = tl.load(weight + columns, inside).to(tl.float32)
+    x = tl.load(residual + at, inside, 0.0)
+    if update is not None:
+        added = tl.load(update + at, inside, 0.0).to(tl.float32)
+        if scale is not None:
+            added *= tl.load(scale + columns, inside, 0.0).to(tl.float32)
+        x += added
+        tl.store(residual + at, x, inside)
+    if CENTER:
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain
+    if bias is not None:
+        x += tl.load(bias + columns, inside).to(tl.float32)
+    tl.store(out + at, x, inside)
+
+
+def add_norm(
+    residual: Tensor,
+    update: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    *,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    center: bool = False,
+) -> Tensor:
+    rows, width = residual.shape
+    assert residual.is_contiguous() and (update is None or update.is_contiguous())
+    out = torch.empty_like(residual, dtype=weight.dtype)
+    padded = triton.next_power_of_2(width)
+    _add_norm[(rows,)](
+        out, residual, update, scale, weight, bias, eps, width, padded, center,
+        num_warps=min(max(padded // 512, 1), 16),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _silu_mul(out, gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(gate_up + 2 * row * WIDTH + columns, inside).to(tl.float32)
+    up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    assert gate_up.is_contiguous()
+    rows, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, width)
+    _silu_mul[rows, triton.cdiv(width, 2048)](out, gate_up, width, 2048)
+    return out

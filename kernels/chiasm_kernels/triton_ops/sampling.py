@@ -1,0 +1,107 @@
+"""Sampling without a sort: top-k and top-p become one cut-off value, found by bisection."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def _weigh(row, cut, peak, coolness, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """The sum of exp((x - peak) * coolness) over x >= cut, and the values on both sides of cut."""
+    total = tl.zeros((BLOCK,), tl.float32)
+    above = tl.full((BLOCK,), float("inf"), tl.float32)
+    below = tl.full((BLOCK,), -float("inf"), tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        x = tl.load(row + ids, ids < VOCAB, -float("inf"))
+        kept = x >= cut
+        total += tl.where(kept, tl.exp((tl.where(kept, x, peak) - peak) * coolness), 0.0)
+        above = tl.minimum(above, tl.where(kept, x, float("inf")))
+        below = tl.maximum(below, tl.where(kept, -float("inf"), x))
+    return tl.sum(total), tl.min(above), tl.max(below)
+
+
+@triton.jit
+def _cut_off(row, low, peak, target, coolness, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """The largest value in low..peak at which `_weigh` reaches `target`.
+
+    Both bounds move onto values of the row, so each pass rules out at least one.
+    """
+    high = peak
+    while low < high:
+        middle = 0.5 * low + 0.5 * high
+        middle = tl.where(middle > low, middle, high)
+        total, above, below = _weigh(row, middle, peak, coolness, VOCAB, BLOCK)
+        low = tl.where(total >= target, above, low)
+        high = tl.where(total >= target, high, below)
+    return low
+
+
+@triton.jit
+def _mix(bits):
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return bits ^ (bits >> 16)
+
+
+@triton.jit
+def _gumbel(ids, low_key, high_key):
+    bits = _mix(_mix(ids.to(tl.uint32) ^ low_key) ^ high_key)
+    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1.0 - 2.0**-24)
+    # The smallest uniforms win the draw, and 1 - u would lose their digits.
+    series = uniform * (1.0 + uniform * (0.5 + uniform / 3.0))
+    return -tl.log(tl.where(uniform < 0.01, series, -tl.log(1.0 - uniform)))
+
+
+@triton.jit
+def _first_best(best, best_ids, VOCAB: tl.constexpr):
+    return tl.min(tl.where(best == tl.max(best), best_ids, VOCAB))
+
+
+@triton.jit
+def _sample(tokens, logits, settings, keys, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    index = tl.program_id(0)
+    row = logits + index.to(tl.int64) * VOCAB
+    best, best_ids = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    lowest = tl.full((BLOCK,), float("inf"), tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        x = tl.load(row + ids, ids < VOCAB, -float("inf"))
+        # NaN and both infinities leave their mark as a lowest value of -inf.
+        marked = tl.where(tl.abs(x) < float("inf"), x, -float("inf"))
+        lowest = tl.where(ids < VOCAB, tl.minimum(lowest, marked), lowest)
+        best_ids, best = tl.where(x > best, ids, best_ids), tl.where(x > best, x, best)
+    peak, cut = tl.max(best), tl.min(lowest)
+    token = tl.where(cut == -float("inf"), -1, _first_best(best, best_ids, VOCAB))
+
+    temperature = tl.load(settings + 4 * index)
+    if (temperature > 0) & (token >= 0):
+        top_k, top_p = tl.load(settings + 4 * index + 1), tl.load(settings + 4 * index + 2)
+        min_p, coolness = tl.load(settings + 4 * index + 3), 1.0 / temperature
+        if (top_k > 0) & (top_k < VOCAB):
+            cut = _cut_off(row, cut, peak, top_k, 0.0 * coolness, VOCAB, BLOCK)
+        if top_p < 1:
+            mass, _above, _below = _weigh(row, cut, peak, coolness, VOCAB, BLOCK)
+            cut = _cut_off(row, cut, peak, top_p * mass, coolness, VOCAB, BLOCK)
+        low_key = tl.load(keys + 2 * index).to(tl.uint32, bitcast=True)
+        high_key = tl.load(keys + 2 * index + 1).to(tl.uint32, bitcast=True)
+        best = tl.full((BLOCK,), -float("inf"), tl.float32)
+        for start in range(0, VOCAB, BLOCK):
+            ids = start + tl.arange(0, BLOCK)
+            x = tl.load(row + ids, ids < VOCAB, -float("inf"))
+            scaled = (x - peak) * coolness
+            kept = (x >= cut) & (tl.exp(scaled) >= min_p)
+            x = tl.where(kept, scaled + _gumbel(ids, low_key, high_key), -float("inf"))
+            best_ids, best = tl.where(x > best, ids, best_ids), tl.where(x > best, x, best)
+        token = _first_best(best, best_ids, VOCAB)
+    tl.store(tokens + index, token)
+
+
+def sample(logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
+    assert logits.is_contiguous()
+    rows, vocab = logits.shape
+    tokens = logits.new_empty(rows, dtype=torch.int32)
+    block = min(8192, triton.next_power_of_2(vocab))
+    _sample[(rows,)](tokens, logits, settings, keys, vocab, block, num_warps=max(1, block // 512))
+    return tokens

@@ -1,0 +1,1 @@
+"""The front process: gRPC, feature fetching and the watchdog. It never loads torch."""
