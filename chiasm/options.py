@@ -108,7 +108,7 @@ class LlmOptions:
         int, _option("LLM", "The most requests that run at once.", min=1, max=1024)
     ] = 256
     max_queue_size: Annotated[
-        int, _option("LLM", "The most requests that wait. More are refused with 429.", min=0)
+        int, _option("LLM", "How many more may wait. Further ones get 429.", min=0)
     ] = 4096
     queue_timeout: Annotated[
         float,
@@ -117,6 +117,10 @@ class LlmOptions:
     feature_buffer_mib: Annotated[
         int, _option("LLM", "Host memory for features that await prefill.", min=1)
     ] = 256
+    canary_interval: Annotated[
+        float,
+        _option("LLM", "Seconds between checks that answers have not drifted.", callback=_positive),
+    ] = 60.0
 
 
 @dataclass(frozen=True)

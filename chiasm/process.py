@@ -61,11 +61,11 @@ def freeze_heap() -> None:
 
 
 def spawn(
-    module: str, arguments: Sequence[str], *, pass_fds: Sequence[int] = ()
+    module: str, arguments: Sequence[str], *, pass_fds: Sequence[int] = (), own_group: bool = True
 ) -> subprocess.Popen[bytes]:
     """Starts `python -m module`, which exits when this process does.
 
-    It gets a session of its own, so that Ctrl-C reaches the parent alone, which stops it in order.
+    With `own_group`, Ctrl-C reaches the parent alone, which then stops its children in order.
     """
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
@@ -73,7 +73,7 @@ def spawn(
         stdin=subprocess.DEVNULL,
         stdout=2,  # the parent's standard output carries answers alone
         pass_fds=pass_fds,
-        start_new_session=True,
+        start_new_session=own_group,
     )
 
 

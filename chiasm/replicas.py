@@ -19,6 +19,9 @@ from chiasm.wire import error_of_call
 log = logging.getLogger(__name__)
 
 PROBE_TIMEOUT_S = 10.0
+# Errors that another replica may not have. Attempts are few, in case the request is what kills.
+RETRYABLE = (Code.BACKEND_UNAVAILABLE, Code.OVERLOADED)
+MAX_ATTEMPTS = 3
 _RESOLVE_EVERY_S = 2.0
 _PROBE_EVERY_S = 0.5
 _PROBE_DOWN_EVERY_S = 0.1
@@ -91,6 +94,13 @@ class Replicas(Generic[Info]):
             (replica for replica in candidates if replica.load <= limit),
             key=lambda replica: hashlib.sha256(affinity + replica.address.encode()).digest(),
         )
+
+    async def all_up(self) -> None:
+        while not self._replicas or len(self.up()) < len(self._replicas):
+            await asyncio.sleep(_PROBE_DOWN_EVERY_S)
+
+    def has_other(self, tried: Collection[Replica[Info]]) -> bool:
+        return any(replica not in tried for replica, _ in self.up())
 
     def mark_down(self, replica: Replica[Info], problem: str) -> None:
         """Takes a replica out until its next good probe."""

@@ -66,7 +66,9 @@ class Encoder:
         if max_tiles > MAX_TILES:
             raise invalid(f"max_tiles is {max_tiles}; the limit is {MAX_TILES}.")
         if self._calls >= _MAX_CALLS or self._waiting_bytes > _MAX_WAITING_BYTES:
-            raise ChiasmError(Code.OVERLOADED, f"{self._calls} images already wait for this encoder.")
+            raise ChiasmError(
+                Code.OVERLOADED, f"{self._calls} images already wait for this encoder."
+            )
 
         def read() -> Source:
             plan = self._tiler.plan(*images.upright_size(data), max_tiles)
@@ -78,7 +80,9 @@ class Encoder:
         """Yields (first row's number, rows) for each tile in turn, trimmed to the wanted rows."""
         plan = source.plan
         if not 0 <= wanted.start < wanted.stop <= plan.rows:
-            raise invalid(f"it has {plan.rows} rows, and rows {wanted.start}..{wanted.stop} are wanted.")
+            raise invalid(
+                f"it has {plan.rows} rows, and rows {wanted.start}..{wanted.stop} are wanted."
+            )
         keys = {tile: (source.digest, plan, tile) for tile in plan.tiles_for(wanted)}
         cached = {tile: self.cache.get(key) for tile, key in keys.items()}
         claims = self._claim(source, [key for tile, key in keys.items() if cached[tile] is None])

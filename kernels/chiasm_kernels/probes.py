@@ -28,6 +28,12 @@ class Probes:
     vocab: int = 1000
     resize_filter: str = "bicubic"
 
+    def embed(self, operation: Operation) -> list[Tensor]:
+        out = self._normal(0, 7, self.hidden).float()
+        tokens, draws = self._ints(16, 47, 15, 48, -1, -2, 2**31 - 1), self._ints(20, -1)
+        operation(out, tokens, draws, self._normal(1, 32, self.hidden), 16)
+        return [out]
+
     def add_norm(self, operation: Operation) -> list[Tensor]:
         residual = self._normal(0, 3, self.hidden).float() + 0.5
         update, (weight, scale, bias) = self._normal(1, 3, self.hidden), self._vectors()

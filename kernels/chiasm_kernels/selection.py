@@ -15,6 +15,7 @@ class Kernels:
     def __init__(self) -> None:
         self.add_norm = twins.add_norm
         self.decode_attention = twins.decode_attention
+        self.embed = twins.embed
         self.gated_linear = twins.gated_linear
         self.linear = twins.linear
         self.logits = twins.logits
@@ -22,7 +23,6 @@ class Kernels:
         self.resize = twins.resize
         self.rope_and_store = twins.rope_and_store
         self.sample = twins.sample
-        self.silu_mul = twins.silu_mul
 
     @property
     def decoder_is_capturable(self) -> bool:

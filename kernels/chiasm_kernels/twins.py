@@ -9,6 +9,16 @@ from chiasm_kernels.paging import BLOCK_TOKENS, Paging
 FILTER_SUPPORT = {"bilinear": 1.0, "bicubic": 2.0, "lanczos": 3.0}
 
 
+def embed(out: Tensor, tokens: Tensor, draws: Tensor, table: Tensor, first_id: int) -> None:
+    """Fills fp32 `out` from a `table` of the ids from `first_id`, and with zeros for other ids.
+
+    A negative token -1 - n stands for `draws[n]`.
+    """
+    rows = torch.where(tokens < 0, draws[(-1 - tokens).clamp_(min=0)], tokens) - first_id
+    held = (rows >= 0) & (rows < len(table))
+    out.copy_(table[rows * held]).masked_fill_(~held[:, None], 0)
+
+
 def add_norm(
     residual: Tensor,
     update: Tensor | None,

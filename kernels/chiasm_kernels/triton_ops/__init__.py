@@ -5,7 +5,7 @@ Sizes that change between calls are never specialised on, so that nothing compil
 
 from chiasm_kernels.triton_ops.attention import decode_attention, prefill_attention
 from chiasm_kernels.triton_ops.matvec import gated_linear, linear, logits
-from chiasm_kernels.triton_ops.pointwise import add_norm, silu_mul
+from chiasm_kernels.triton_ops.pointwise import add_norm, embed, silu_mul
 from chiasm_kernels.triton_ops.resample import resize
 from chiasm_kernels.triton_ops.rope import rope_and_store
 from chiasm_kernels.triton_ops.sampling import sample
@@ -13,6 +13,7 @@ from chiasm_kernels.triton_ops.sampling import sample
 __all__ = [
     "add_norm",
     "decode_attention",
+    "embed",
     "gated_linear",
     "linear",
     "logits",

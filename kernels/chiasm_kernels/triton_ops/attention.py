@@ -30,10 +30,16 @@ def _attend(
         positions = index * BLOCK + tokens
         if MASKED:
             inside = (positions < stop)[:, None] & (channels < SIZE)[None, :]
-            k, v = tl.load(keys + at + within, inside, 0.0), tl.load(values + at + within, inside, 0.0)
+            k, v = (
+                tl.load(keys + at + within, inside, 0.0),
+                tl.load(values + at + within, inside, 0.0),
+            )
         elif PADDED != SIZE:
             inside = (channels < SIZE)[None, :]
-            k, v = tl.load(keys + at + within, inside, 0.0), tl.load(values + at + within, inside, 0.0)
+            k, v = (
+                tl.load(keys + at + within, inside, 0.0),
+                tl.load(values + at + within, inside, 0.0),
+            )
         else:
             k, v = tl.load(keys + at + within), tl.load(values + at + within)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
@@ -167,7 +173,15 @@ def decode_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, ou
     # A few sequences have many splits each, and many sequences have few.
     block_splits, block_heads = (MAX_SPLITS, 1) if len(paging.decodes) <= 8 else (4, 8)
     _decode_merge[triton.cdiv(heads, block_heads), len(paging.decodes)](
-        out, parts, log_masses, paging.decodes, heads, size, _padded(size), block_splits, block_heads
+        out,
+        parts,
+        log_masses,
+        paging.decodes,
+        heads,
+        size,
+        _padded(size),
+        block_splits,
+        block_heads,
     )
 
 

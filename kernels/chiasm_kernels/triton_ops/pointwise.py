@@ -7,6 +7,24 @@ from torch import Tensor
 
 
 @triton.jit
+def _embed(out, tokens, draws, table, first_id, ids, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.load(tokens + row)
+    entry = tl.where(token < 0, tl.load(draws - 1 - token, token < 0), token) - first_id
+    held = (entry >= 0) & (entry < ids) & (columns < WIDTH)
+    values = tl.load(table + entry.to(tl.int64) * WIDTH + columns, held, 0.0)
+    tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
+
+
+def embed(out: Tensor, tokens: Tensor, draws: Tensor, table: Tensor, first_id: int) -> None:
+    rows, width = out.shape
+    _embed[rows, triton.cdiv(width, 1024)](
+        out, tokens, draws, table, first_id, len(table), width, 1024
+    )
+
+
+@triton.jit
 def _add_norm(
     out, residual, update, scale, weight, bias, eps,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, CENTER: tl.constexpr,

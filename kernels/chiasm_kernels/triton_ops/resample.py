@@ -22,7 +22,9 @@ def _filter(x, SUPPORT: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["count", "old", "new", "inner", "reach"])
-def _resample(out, image, count, old, new, inner, reach, SUPPORT: tl.constexpr, BLOCK: tl.constexpr):
+def _resample(
+    out, image, count, old, new, inner, reach, SUPPORT: tl.constexpr, BLOCK: tl.constexpr
+):
     """[outer, old, inner] to [outer, new, inner]."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     outer, index = at // inner // new, at // inner % new

@@ -1,0 +1,28 @@
+"""Messages on a byte stream: a 4-byte length, then MessagePack."""
+
+from typing import Any
+
+from msgspec import msgpack
+
+_encode = msgpack.Encoder().encode
+
+
+def frame(message: object) -> bytes:
+    body = _encode(message)
+    return len(body).to_bytes(4) + body
+
+
+class Deframer:
+    def __init__(self, kind: Any) -> None:
+        self._decode = msgpack.Decoder(kind).decode
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
+        """The messages that `data` completes."""
+        buffer, messages, start = self._buffer, [], 0
+        buffer += data
+        while (stop := start + 4 + int.from_bytes(buffer[start : start + 4])) <= len(buffer):
+            messages.append(self._decode(buffer[start + 4 : stop]))
+            start = stop
+        del buffer[:start]
+        return messages

@@ -1,0 +1,88 @@
+"""Pulls feature rows from whichever encoder can give them."""
+
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+
+import grpc
+import numpy as np
+
+from chiasm import wire
+from chiasm.checkpoint import Identity
+from chiasm.errors import ChiasmError, Code
+from chiasm.replicas import MAX_ATTEMPTS, PROBE_TIMEOUT_S, RETRYABLE, Replica, Replicas
+from chiasm.v1 import encoder_pb2, encoder_pb2_grpc
+from chiasm_llm.front.intake import CheckedImage
+
+
+@dataclass(frozen=True)
+class EncoderInfo:
+    identity: Identity
+
+
+async def _probe(channel: grpc.aio.Channel) -> EncoderInfo:
+    stub = encoder_pb2_grpc.EncoderServiceStub(channel)
+    info = await stub.Info(encoder_pb2.EncoderServiceInfoRequest(), timeout=PROBE_TIMEOUT_S)
+    return EncoderInfo(wire.identity_of_message(info.model))
+
+
+class EncoderClient:
+    def __init__(self, targets: str, identity: Identity, columns: int) -> None:
+        self.replicas = Replicas("encoder", targets, identity, _probe)
+        self._columns = columns
+
+    async def rows(
+        self, image: CheckedImage, wanted: range, deadline: float
+    ) -> AsyncGenerator[np.ndarray]:
+        """Yields exactly the wanted rows, in order. Another replica takes over from one that fails."""
+        tried: list[Replica[EncoderInfo]] = []
+        row = wanted.start
+        while row < wanted.stop:
+            replica = self.replicas.choose(image.digest, tried)
+            tried.append(replica)
+            request = encoder_pb2.EncodeRequest(
+                image=image.image.data,
+                max_tiles=image.image.max_tiles,
+                row_start=row,
+                row_stop=wanted.stop,
+            )
+            stub = encoder_pb2_grpc.EncoderServiceStub(replica.channel)
+            call = stub.Encode(request, timeout=deadline - time.monotonic())
+            try:
+                with replica.loaded():
+                    async for response in call:
+                        rows = self._read(response, range(row, wanted.stop))
+                        row += len(rows)
+                        yield rows
+                if row < wanted.stop:
+                    raise _broken(f"ended at row {row} of {wanted.stop}")
+            except grpc.aio.AioRpcError as failure:
+                error = wire.error_of_call(failure)
+                if error.code == Code.BACKEND_UNAVAILABLE:
+                    self.replicas.mark_down(replica, error.message)
+                    error = ChiasmError(
+                        error.code, f"the encoder at {replica.address} failed: {error}"
+                    )
+                retry = error.code in RETRYABLE and len(tried) < MAX_ATTEMPTS
+                if row < wanted.stop and not (retry and self.replicas.has_other(tried)):
+                    raise error from None
+            finally:
+                call.cancel()
+
+    def _read(self, response: encoder_pb2.EncodeResponse, missing: range) -> np.ndarray:
+        tensor, data = response.features, response.features.data
+        dtype = wire.FEATURE_TYPES.get(tensor.data_type)
+        if (
+            dtype is None
+            or response.row_start != missing.start
+            or tensor.rows > len(missing)
+            or len(data) != tensor.rows * self._columns * np.dtype(dtype).itemsize
+        ):
+            raise _broken(
+                f"sent {tensor.rows}×{tensor.columns} values from row {response.row_start}"
+            )
+        return np.frombuffer(data, dtype).reshape(-1, self._columns)
+
+
+def _broken(what: str) -> ChiasmError:
+    return ChiasmError(Code.INTERNAL_ERROR, f"the encoder {what}, which is not what was asked for.")

@@ -1,0 +1,63 @@
+"""Carries out the scheduler's fetches: image rows go into the arena's pages."""
+
+import contextlib
+from collections import deque
+from collections.abc import AsyncGenerator
+
+import numpy as np
+
+from chiasm.errors import ChiasmError, Code
+from chiasm_llm.arena import Arena
+from chiasm_llm.front.encoder_client import EncoderClient
+from chiasm_llm.front.intake import CheckedImage
+from chiasm_llm.messages import Arrived, Fetch
+
+_NO_ENCODER = "No encoder is available: this LLM service was started without --encoder."
+
+
+class Fetcher:
+    """Pages are written on the event loop alone, so a cancelled fetch can never write again."""
+
+    def __init__(self, arena: Arena, encoders: EncoderClient | None) -> None:
+        self._arena = arena
+        self._encoders = encoders
+
+    def encoder_problem(self) -> str | None:
+        return self._encoders.replicas.problem() if self._encoders else _NO_ENCODER
+
+    async def fetch(
+        self, fetch: Fetch, image: CheckedImage, deadline: float
+    ) -> AsyncGenerator[Arrived]:
+        pieces, parts = deque(fetch.pieces), []
+        wanted = range(fetch.row_start, fetch.row_start + sum(rows for _, _, rows in pieces))
+        async with contextlib.aclosing(self._source(image, wanted, deadline)) as source:
+            async for rows in source:
+                while len(rows):
+                    ticket, page, count = pieces[0]
+                    missing = count - sum(map(len, parts))
+                    parts.append(rows[:missing])
+                    rows = rows[missing:]
+                    if len(parts[-1]) == missing:
+                        yield Arrived(ticket, self._store(parts, page, count))
+                        parts.clear()
+                        pieces.popleft()
+
+    def _store(self, parts: list[np.ndarray], page: int, count: int) -> bytes | None:
+        if any(part.dtype != np.float16 for part in parts):
+            return np.concatenate(parts, dtype=np.float32).tobytes()
+        np.concatenate(parts, out=self._arena[page, :count])
+        return None
+
+    def _source(
+        self, image: CheckedImage, wanted: range, deadline: float
+    ) -> AsyncGenerator[np.ndarray]:
+        if image.image.features is not None:
+            return _own_rows(image, wanted)
+        if self._encoders is None:
+            raise ChiasmError(Code.BACKEND_UNAVAILABLE, _NO_ENCODER)
+        return self._encoders.rows(image, wanted, deadline)
+
+
+async def _own_rows(image: CheckedImage, wanted: range) -> AsyncGenerator[np.ndarray]:
+    rows = np.frombuffer(image.image.data, image.image.features).reshape(image.rows, -1)
+    yield rows[wanted.start : wanted.stop]

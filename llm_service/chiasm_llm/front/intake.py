@@ -1,0 +1,139 @@
+"""Checks a request before anything of it reaches a rank, and computes its cache keys."""
+
+import hashlib
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from chiasm import images
+from chiasm.errors import ChiasmError, invalid, prompt_too_long
+from chiasm.generation import Generation, Image, Sampling
+from chiasm.limits import MAX_TILES, MAX_TOP_LOGPROBS
+from chiasm.models import ModelSpec
+from chiasm_llm.messages import Ready, Submit
+
+_SAMPLING_RANGES = {
+    "temperature": (0, 1e6),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-100, 100),
+    "frequency_penalty": (-100, 100),
+    "repetition_penalty": (1e-3, 1e3),
+}
+
+
+@dataclass(frozen=True)
+class CheckedImage:
+    image: Image
+    # Of everything that decides its rows.
+    digest: bytes
+    rows: int
+
+
+@dataclass(frozen=True)
+class Intake:
+    spec: ModelSpec
+    ready: Ready
+
+    def check(self, request: int, generation: Generation) -> tuple[Submit, list[CheckedImage]]:
+        prompt_tokens = len(generation.prompt_ids)
+        tokens = generation.prompt_ids + generation.output_ids
+        limit = self._limit(generation)
+        if len(tokens) >= limit:
+            raise invalid(f"output_ids already fills the limit of {limit} tokens.", "output_ids")
+        self._check_ids("prompt_ids", generation.prompt_ids)
+        self._check_ids("output_ids", generation.output_ids)
+        self._check_ids("stop_token_ids", generation.stop_token_ids)
+        self._check_ids("logit_bias", generation.sampling.logit_bias)
+        _check_sampling(generation.sampling)
+        checked = [self._check_image(i, image) for i, image in enumerate(generation.images)]
+        _check_spans(generation, checked)
+
+        # Placeholder ids are the same for every picture, so its rows get keys of their own.
+        keys = np.array(tokens, np.int64)
+        row_keys = [hashlib.shake_128(image.digest).digest(8 * image.rows) for image in checked]
+        for span in generation.spans:
+            rows = np.frombuffer(row_keys[span.image], np.int64, span.length, 8 * span.row_start)
+            keys[span.position : span.position + span.length] = rows | np.iinfo(np.int64).min
+        submit = Submit(
+            request,
+            np.array(tokens, np.int32).tobytes(),
+            keys.tobytes(),
+            prompt_tokens,
+            limit,
+            generation.spans,
+            generation.sampling,
+            frozenset(generation.stop_token_ids),
+        )
+        return submit, checked
+
+    def _limit(self, generation: Generation) -> int:
+        length, most = len(generation.prompt_ids), self.ready.max_model_len
+        if not length:
+            raise invalid("prompt_ids is empty.", "prompt_ids")
+        if length >= most:
+            image_tokens = min(length, sum(span.length for span in generation.spans))
+            raise prompt_too_long(length - image_tokens, image_tokens, most, self.ready.reason)
+        return min(most, length + (generation.max_tokens or most))
+
+    def _check_ids(self, field: str, ids: Iterable[int]) -> None:
+        vocab = self.spec.decoder.vocab
+        if (largest := max(ids, default=0)) >= vocab:
+            raise invalid(f"{field} holds the id {largest}, but ids end at {vocab - 1}.", field)
+
+    def _check_image(self, index: int, image: Image) -> CheckedImage:
+        try:
+            rows, recipe = self._measure(image)
+        except ChiasmError as error:
+            raise error.about_image(index) from None
+        digest = hashlib.sha256(hashlib.sha256(image.data).digest() + recipe.encode()).digest()
+        return CheckedImage(image, digest, rows)
+
+    def _measure(self, image: Image) -> tuple[int, str]:
+        """The image's rows, and how they are made from its bytes."""
+        if image.features is not None:
+            row_bytes = self.spec.decoder.hidden * np.dtype(image.features).itemsize
+            if not image.data or len(image.data) % row_bytes:
+                raise invalid(
+                    f"its {len(image.data)} bytes are not whole rows of "
+                    f"{self.spec.decoder.hidden} {image.features} values."
+                )
+            if not np.isfinite(np.frombuffer(image.data, image.features)).all():
+                raise invalid("its features hold NaN or infinity.")
+            return len(image.data) // row_bytes, image.features
+        if self.spec.vision is None:
+            raise invalid("this model reads text only.")
+        if image.max_tiles > MAX_TILES:
+            raise invalid(f"max_tiles is {image.max_tiles}; the limit is {MAX_TILES}.")
+        plan = self.spec.vision.tiler.plan(*images.upright_size(image.data), image.max_tiles)
+        return plan.rows, repr(plan)
+
+
+def _check_sampling(sampling: Sampling) -> None:
+    for field, (least, most) in _SAMPLING_RANGES.items():
+        if not least <= (value := getattr(sampling, field)) <= most:
+            raise invalid(f"{field} is {value:g}; it must lie in {least:g}..{most:g}.", field)
+    if (sampling.top_logprobs or 0) > MAX_TOP_LOGPROBS:
+        raise invalid(f"top_logprobs is limited to {MAX_TOP_LOGPROBS}.", "top_logprobs")
+    if not all(math.fabs(bias) <= 1e30 for bias in sampling.logit_bias.values()):
+        raise invalid("logit_bias values must lie in -1e30..1e30.", "logit_bias")
+
+
+def _check_spans(generation: Generation, checked: list[CheckedImage]) -> None:
+    covered = 0
+    for index, span in enumerate(generation.spans):
+        problem = None
+        if span.image >= len(checked):
+            problem = f"names image {span.image}, but there are {len(checked)} images"
+        elif not span.length:
+            problem = "is empty"
+        elif span.position < covered:
+            problem = "overlaps the span before it, or comes before it"
+        elif (covered := span.position + span.length) > len(generation.prompt_ids):
+            problem = f"ends at {covered}, past the prompt's {len(generation.prompt_ids)} tokens"
+        elif span.row_start + span.length > checked[span.image].rows:
+            problem = f"reaches past the {checked[span.image].rows} rows of its image"
+        if problem:
+            raise invalid(f"spans[{index}] {problem}.", "spans")

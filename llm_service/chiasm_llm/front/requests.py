@@ -1,0 +1,190 @@
+"""Every request from its submission to its end, which comes exactly once and in time."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from chiasm.errors import ChiasmError, Code, internal
+from chiasm.generation import Prefill, Token
+from chiasm.options import CommonOptions, LlmOptions
+from chiasm_llm.front.fetcher import Fetcher
+from chiasm_llm.front.intake import CheckedImage
+from chiasm_llm.messages import Abort, Admitted, Fetch, Load, Report, Submit, ToRank
+
+log = logging.getLogger(__name__)
+
+_MAX_HELD_BYTES = 4 << 30
+
+Sink = Callable[[Token | ChiasmError], None]
+
+
+@dataclass(eq=False)
+class Live:
+    id: int
+    sink: Sink
+    opened: float
+    size_bytes: int = 0
+    deadline: float = math.inf
+    timers: list[asyncio.TimerHandle] = field(default_factory=list)
+    # Kept to the end, so that a preempted request can fetch again.
+    images: list[CheckedImage] = field(default_factory=list)
+    fetches: set[asyncio.Task[None]] = field(default_factory=set)
+    cached_tokens: int = 0
+    admitted: float | None = None
+    first_rows: float | None = None
+    tokens: int = 0
+
+
+class Requests:
+    def __init__(
+        self,
+        send: Callable[[ToRank], None],
+        fetcher: Fetcher,
+        common: CommonOptions,
+        options: LlmOptions,
+    ) -> None:
+        self.load = Load()
+        self.fetcher = fetcher
+        self._send = send
+        self._request_timeout_s = common.request_timeout
+        self._options = options
+        self._live: dict[int, Live] = {}
+        self._held_bytes = 0
+        self._ids = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def open(self, sink: Sink, size_bytes: int, timeout_s: float) -> Live:
+        """Starts a request's clocks, before its payload is whole."""
+        room = self._options.max_batch_size + self._options.max_queue_size
+        if len(self._live) >= room or self._held_bytes + size_bytes > _MAX_HELD_BYTES:
+            raise ChiasmError(
+                Code.OVERLOADED,
+                f"The queue is full, with {len(self._live)} requests and "
+                f"{self._held_bytes >> 20} MiB of images. Retry later, or raise --max-queue-size.",
+            )
+        timeout_s = min(timeout_s or self._request_timeout_s, self._request_timeout_s)
+        live, later = self.open_own(sink), asyncio.get_running_loop().call_later
+        live.size_bytes, live.deadline = size_bytes, live.opened + timeout_s
+        live.timers = [
+            later(self._options.queue_timeout, self._queue_timed_out, live),
+            later(timeout_s, self._timed_out, live),
+        ]
+        self._held_bytes += size_bytes
+        return live
+
+    def open_own(self, sink: Sink) -> Live:
+        """A request of the service itself, which no limit on clients applies to."""
+        live = Live(next(self._ids), sink, time.monotonic())
+        self._live[live.id] = live
+        return live
+
+    def start(self, live: Live, submit: Submit, images: list[CheckedImage]) -> None:
+        if live.id in self._live:
+            live.images = images
+            self._send(submit)
+
+    def cancel(self, live: Live) -> None:
+        """Ends the request, and tells its sink nothing."""
+        if self._close(live):
+            self._send(Abort(live.id))
+
+    def fail(self, live: Live, error: ChiasmError) -> None:
+        if live.id in self._live:
+            self.cancel(live)
+            live.sink(error)
+
+    def fail_all(self, error: ChiasmError) -> None:
+        for live in list(self._live.values()):
+            self.fail(live, error)
+
+    def on_report(self, report: Report) -> None:
+        self.load = report.load
+        for notice in report.notices:
+            if (live := self._live.get(notice.request)) is None:
+                continue
+            if isinstance(notice, Fetch):
+                task = asyncio.ensure_future(self._fetch(live, notice))
+                live.fetches.add(task)
+                task.add_done_callback(live.fetches.discard)
+            elif not isinstance(notice, Admitted):
+                self._drop_fetches(live)
+            elif live.admitted is None:
+                live.admitted, live.cached_tokens = time.monotonic(), notice.cached_tokens
+        for request, token in report.outputs:
+            if live := self._live.get(request):
+                self._deliver(live, token)
+
+    def _deliver(self, live: Live, token: Token | None) -> None:
+        if token is None:
+            log.warning("a request's logits were not finite after %d tokens", live.tokens)
+            message = (
+                f"The language model produced NaN or infinity after {live.tokens} tokens of this "
+                "answer. With --dtype float16, try bfloat16 or float32; else check the weights."
+            )
+            self.fail(live, ChiasmError(Code.NUMERIC_FAULT, message))
+            return
+        if not live.tokens:
+            admitted = live.admitted or live.opened
+            first_rows = live.first_rows or admitted
+            times = admitted - live.opened, first_rows - admitted, time.monotonic() - first_rows
+            token = msgspec.structs.replace(token, prefill=Prefill(live.cached_tokens, *times))
+        live.tokens += 1
+        if token.finish_reason:
+            self._close(live)
+        live.sink(token)
+
+    async def _fetch(self, live: Live, fetch: Fetch) -> None:
+        arrivals = self.fetcher.fetch(fetch, live.images[fetch.image], live.deadline)
+        try:
+            async with contextlib.aclosing(arrivals):
+                async for arrived in arrivals:
+                    live.first_rows = live.first_rows or time.monotonic()
+                    self._send(arrived)
+        except ChiasmError as error:
+            self.fail(live, error.about_image(fetch.image))
+        except Exception as error:
+            log.exception("fetching features failed")
+            self.fail(live, internal(error))
+
+    def _close(self, live: Live) -> bool:
+        if self._live.pop(live.id, None) is None:
+            return False
+        self._held_bytes -= live.size_bytes
+        live.images = []
+        for timer in live.timers:
+            timer.cancel()
+        self._drop_fetches(live)
+        return True
+
+    def _drop_fetches(self, live: Live) -> None:
+        for task in live.fetches:
+            task.cancel()
+
+    def _queue_timed_out(self, live: Live) -> None:
+        if live.admitted:
+            return
+        message = (
+            f"The request waited {self._options.queue_timeout:g} s in the queue (--queue-timeout), "
+            f"behind {self.load.running} running ones. Send fewer at once, or add replicas."
+        )
+        self.fail(live, ChiasmError(Code.TIMEOUT, message))
+
+    def _timed_out(self, live: Live) -> None:
+        if live.tokens:
+            stage = f"after {live.tokens} tokens"
+        elif live.fetches:
+            stage = "while it waited for the encoder"
+        else:
+            stage = "in prefill" if live.admitted else "in the queue"
+        seconds = live.deadline - live.opened
+        message = f"The request's {seconds:.3g} s (--request-timeout) ran out {stage}."
+        self.fail(live, ChiasmError(Code.TIMEOUT, message))

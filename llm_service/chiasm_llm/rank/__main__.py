@@ -1,0 +1,35 @@
+"""A rank process. The front starts it, with a `RankConfig` in JSON as its argument."""
+
+import signal
+import sys
+
+import msgspec
+
+from chiasm.errors import FatalError
+from chiasm.process import become, exiting
+from chiasm_llm.messages import Failed, RankConfig
+from chiasm_llm.rank.link import Link
+
+
+def main() -> None:
+    config = msgspec.json.decode(sys.argv[1], type=RankConfig)
+    become(f"chiasm-rank-{config.rank}", config.common.log_level)
+    # A signal to the whole process group is for the front, which needs its ranks while it drains.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    link = Link(config.link_fd)
+    with exiting():
+        try:
+            from chiasm_llm.rank.startup import run_rank  # after `become`, which sets up OpenMP
+
+            run_rank(config, link)
+        except FatalError as error:
+            link.send(Failed(str(error)))
+        except Exception as error:
+            summary = str(error).strip().partition("\n")[0]
+            link.send(Failed(f"Rank {config.rank} failed: {type(error).__name__}: {summary}"))
+            raise
+
+
+if __name__ == "__main__":
+    main()

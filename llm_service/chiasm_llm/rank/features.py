@@ -1,0 +1,35 @@
+"""Takes image rows from the arena to the device."""
+
+import contextlib
+import logging
+
+import torch
+from torch import Tensor
+
+from chiasm_llm.arena import Arena
+from chiasm_llm.scheduling.step import Step
+
+log = logging.getLogger(__name__)
+
+
+class FeatureReader:
+    def __init__(self, arena: Arena, device: torch.device) -> None:
+        self._pages = torch.from_numpy(arena)
+        # Pinned pages are read by the GPU in its own time; others make the host wait for it.
+        if device.type == "cuda" and int(
+            torch.cuda.cudart().cudaHostRegister(self._pages.data_ptr(), arena.nbytes, 0)
+        ):
+            log.warning("the feature buffer cannot be pinned, which slows steps with images")
+            with contextlib.suppress(RuntimeError):  # the next launch reports that error again
+                torch.ones(1, device=device)
+
+    def fill(self, step: Step, embeddings: Tensor) -> None:
+        for features in step.features:
+            if features.wide is None:
+                rows = self._pages[features.page]
+            else:
+                rows = torch.frombuffer(bytearray(features.wide), dtype=torch.float32)
+                rows = rows.view(-1, embeddings.shape[1])
+            rows = rows[features.offset : features.offset + features.count]
+            target = embeddings[features.row : features.row + features.count]
+            target.copy_(rows.to(target.device, non_blocking=True))

@@ -1,0 +1,73 @@
+"""The collectives between ranks. With one rank, each does nothing."""
+
+import logging
+import os
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+# An idle rank waits in a collective. It is the front's watchdog that notices a hang.
+_FOREVER = timedelta(days=3650)
+
+
+class Group:
+    def __init__(self, rank: int, devices: list[str], rendezvous: str) -> None:
+        self.rank = rank
+        self.size = len(devices)
+        if self.size == 1:
+            return
+        device = torch.device(devices[rank])
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        if device.type == "cuda" and len(set(devices)) < self.size:
+            log.warning("ranks share a GPU: answers are right, but far slower than with --tp 1")
+            # NCCL refuses two ranks on one device unless they seem to be on different hosts.
+            os.environ.update(
+                NCCL_HOSTID=f"chiasm-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
+            )
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, rendezvous, _FOREVER, self.size, rank)
+        # Plans are host data, and must not queue behind the device's work.
+        self._host = dist.new_group(backend="gloo", timeout=_FOREVER)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def join_columns(self, part: Tensor, widths: list[int]) -> Tensor:
+        """Puts each rank's [rows, its width] side by side."""
+        if self.size == 1:
+            return part
+        padded = F.pad(part, (0, max(widths) - part.shape[1]))
+        parts = [torch.empty_like(padded) for _ in widths]
+        dist.all_gather(parts, padded)
+        return torch.cat([p[:, :width] for p, width in zip(parts, widths, strict=True)], 1)
+
+    def copy_from_first(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            dist.broadcast(tensor, 0)
+
+    def least(self, value: int) -> int:
+        """Also a barrier."""
+        tensor = torch.tensor(value)
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MIN, self._host)
+        return int(tensor)
+
+    def send_plan(self, plan: Tensor) -> None:
+        if self.size > 1:
+            dist.broadcast(torch.tensor(len(plan)), 0, self._host)
+            dist.broadcast(plan, 0, self._host)
+
+    def receive_plan(self) -> Tensor:
+        size = torch.tensor(0)
+        dist.broadcast(size, 0, self._host)
+        plan = torch.empty(int(size), dtype=torch.int32)
+        dist.broadcast(plan, 0, self._host)
+        return plan

@@ -1,0 +1,74 @@
+"""Launches plans on one rank's device. Nothing here waits for the device."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from chiasm_kernels import BLOCK_TOKENS
+from chiasm_llm.rank.decoder import Decoder
+from chiasm_llm.rank.inputs import Header, Inputs, Packer, Shape
+
+
+class Runner:
+    """Its buffers never move, so that CUDA graphs can read them."""
+
+    def __init__(
+        self, decoder: Decoder, packer: Packer, blocks: int, on_progress: Callable[[], None]
+    ) -> None:
+        self.packer = packer
+        self._decoder = decoder
+        self._on_progress = on_progress
+        spec, like = decoder.spec, decoder.embedding
+        self._cache = like.new_empty(
+            spec.layers, 2, blocks, len(decoder.shard.kv_heads), BLOCK_TOKENS, spec.head_size
+        )
+        self._plan = like.new_zeros(packer.capacity(spec.max_positions), dtype=torch.int32)
+        self._residual = like.new_zeros(packer.shapes()[0].tokens, spec.hidden, dtype=torch.float32)
+        self._draws = like.new_zeros(packer.chunk_buckets[-1], dtype=torch.int32)
+        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Inputs, Tensor]] = {}
+
+    def forward(self, plan: Tensor, fill: Callable[[Tensor], None] | None = None) -> Tensor:
+        """Returns each chunk's logits. On rank 0, `fill` writes image rows into the embeddings."""
+        header, decoder = Header.of(plan), self._decoder
+        on_device = self._plan[: len(plan)]
+        on_device.copy_(plan.pin_memory() if on_device.is_cuda else plan, non_blocking=True)
+        if header.copies:
+            targets, sources = on_device[-2 * header.copies :].chunk(2)
+            self._cache[:, :, targets] = self._cache[:, :, sources]
+
+        captured = self._graphs.get(header.shape)
+        inputs = captured[1] if captured else Inputs.of(self._plan, header.shape)
+        residual = self._residual[: header.shape.tokens]
+        first_id = decoder.shard.vocab.start
+        decoder.kernels.embed(residual, inputs.tokens, self._draws, decoder.embedding, first_id)
+        if fill is not None:
+            fill(residual)
+        # Each row is zero on all ranks but one, so this sum also hands out the image rows.
+        decoder.group.sum(residual)
+        if captured:
+            graph, _, hidden = captured
+            graph.replay()
+            self._on_progress()
+        else:
+            hidden = decoder.forward(residual, inputs, self._cache, self._on_progress)
+        return decoder.logits(hidden[: self.packer.logit_rows(header.chunks)])[: header.chunks]
+
+    def share_draws(self, chunks: int, draws: Tensor | None = None) -> None:
+        """Every rank feeds rank 0's `draws` to the next step, without the host reading them."""
+        if draws is not None:
+            self._draws[:chunks] = draws
+        self._decoder.group.copy_from_first(self._draws[:chunks])
+
+    def warm_up(self, shapes: list[Shape], *, capture: bool) -> None:
+        """Runs each shape once, so that nothing compiles later, and records its graph."""
+        pool = torch.cuda.graph_pool_handle() if capture else None
+        for shape in shapes:
+            self.forward(self.packer.blank(shape))
+            if capture:
+                graph, inputs = torch.cuda.CUDAGraph(), Inputs.of(self._plan, shape)
+                residual = self._residual[: shape.tokens]
+                # NCCL's own threads go on calling CUDA meanwhile.
+                with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+                    hidden = self._decoder.forward(residual, inputs, self._cache, self._on_progress)
+                self._graphs[shape] = (graph, inputs, hidden)

@@ -1,0 +1,42 @@
+"""The plan of one forward pass."""
+
+from array import array
+from dataclasses import dataclass, field
+
+from chiasm_llm.scheduling.request import Request
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Consecutive positions of one request. The logits of its last one are computed."""
+
+    request: Request
+    start: int
+    count: int
+    blocks: "array[int]"
+    # The ids at those positions. -1 - n stands for the token that row n of the last step drew.
+    tokens: "array[int]"
+    # Whether it reaches the end of the known tokens, so that its draw is the next token.
+    draws: bool
+
+
+@dataclass(slots=True)
+class Features:
+    """`count` image rows, from `offset` in a page (or in `wide`), for the batch's `row`."""
+
+    row: int
+    count: int
+    page: int
+    offset: int
+    wide: bytes | None
+
+
+@dataclass(slots=True)
+class Step:
+    # Block copies, as target: source. All sources are read before any write, the forward's too.
+    copies: dict[int, int]
+    # The one-token chunks come first.
+    chunks: list[Chunk] = field(default_factory=list)
+    features: list[Features] = field(default_factory=list)
+    # The device reads these until the step ends.
+    spent_pages: list[int] = field(default_factory=list)
