@@ -58,7 +58,7 @@ def invalid(message: str, param: str | None = None) -> ChiasmError:
 
 
 def internal(error: BaseException) -> ChiasmError:
-    """What a caller is told of a bug. The text of the exception may hold a prompt, so it stays out."""
+    """What a caller is told of a bug. The exception's text may hold a prompt, so it stays out."""
     return ChiasmError(
         Code.INTERNAL_ERROR,
         f"Chiasm hit a bug ({type(error).__name__}). The server's log has the traceback.",

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import grpc
 import httpx
@@ -141,8 +141,9 @@ class Deployment:
 
 def _is_serving(address: str) -> bool:
     with grpc.insecure_channel(address) as channel:
+        health: Any = health_pb2_grpc.HealthStub(channel)
         try:
-            reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), 1)
+            reply = health.Check(health_pb2.HealthCheckRequest(), 1)
         except grpc.RpcError:
             return False
     return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)

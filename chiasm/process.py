@@ -85,7 +85,7 @@ def describe_exit(status: int) -> str:
 
 
 def run_service(main: Coroutine[Any, Any, None]) -> None:
-    """Runs `main`, then ends the process. SIGTERM and SIGINT cancel it, which is its cue to drain."""
+    """Runs `main`, then ends the process. SIGTERM and SIGINT cancel it: its cue to drain."""
 
     async def run() -> None:
         task = asyncio.ensure_future(main)

@@ -47,7 +47,7 @@ class Server:
         self.grpc = grpc.aio.server(options=_TRANSPORT + _SERVER)
         self._service = service
         self._refusal: str | None = "still loading"
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         names = [service, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.grpc)

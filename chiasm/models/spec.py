@@ -31,6 +31,9 @@ class DecoderSpec:
     # Whether the embedding stands in for an output head that is not stored.
     may_tie_head: bool
     tensors: Mapping[str, str]
+    # A sequence longer than this uses other angles at every position. They follow the first ones
+    # in the table of angles, from this row on.
+    rope_switch: int | None = None
 
 
 @dataclass(frozen=True)

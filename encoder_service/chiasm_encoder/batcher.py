@@ -32,7 +32,7 @@ class Batcher:
         self.submit([(self._runner.blank, asyncio.get_running_loop().create_future())])
 
     async def run(self) -> None:
-        """Raises if the device fails or hangs: its state is then unknown, so the process must end."""
+        """Raises if the device fails or hangs: its state is unknown, so the process must end."""
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._work, args=(loop,), name="tower", daemon=True).start()
         progress, since = -1, time.monotonic()

@@ -8,11 +8,11 @@ from chiasm.checkpoint import Checkpoint
 from chiasm.errors import prompt_too_long
 from chiasm.generation import FinishReason, Generation, Prefill, Sampling, Token
 from chiasm.models import ModelSpec
+from chiasm.tokenizer import load_tokenizer
 from chiasm_gateway.detokenizer import Detokenizer
 from chiasm_gateway.llm_client import LlmClient
 from chiasm_gateway.prompt import Prompt, PromptBuilder
 from chiasm_gateway.template import ChatTemplate
-from chiasm_gateway.tokenizer import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,13 @@ class Usage:
 
 
 class Chat:
-    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, llm: LlmClient) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, spec: ModelSpec, llm: LlmClient, chat_template: str | None
+    ) -> None:
         self.spec = spec
         self.llm = llm
         self.tokenizer = load_tokenizer(checkpoint)
-        template = ChatTemplate.of(checkpoint)
+        template = ChatTemplate.of(checkpoint, spec, chat_template)
         self.prompts = PromptBuilder(spec, self.tokenizer, template)
 
         controls = self.tokenizer.controls

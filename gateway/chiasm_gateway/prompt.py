@@ -10,8 +10,8 @@ from chiasm.errors import ChiasmError, Code, FatalError, invalid
 from chiasm.generation import Image, Span
 from chiasm.limits import MAX_IMAGES
 from chiasm.models import ModelSpec
+from chiasm.tokenizer import Tokenizer
 from chiasm_gateway.template import ChatTemplate
-from chiasm_gateway.tokenizer import Tokenizer
 
 # Put inside a control token that a user typed, so that it is not recognised in the rendered
 # prompt. A lone surrogate cannot come from the user, because such text is refused.

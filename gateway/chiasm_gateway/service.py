@@ -35,7 +35,7 @@ async def serve(model: str, llm_targets: str, common: CommonOptions, own: Gatewa
     socket = listen(own.host, own.port)
     checkpoint = Checkpoint.open(model)
     llm = LlmClient(llm_targets, checkpoint.identity(weights=False))
-    chat = Chat(checkpoint, describe(checkpoint), llm)
+    chat = Chat(checkpoint, describe(checkpoint), llm, own.chat_template)
     health = Health(chat)
     app = create_app(chat, health, own.model_name or model, common.request_timeout)
     http = _HttpServer(

@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -9,6 +10,7 @@ import jinja2.sandbox
 
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import ChiasmError, FatalError, invalid
+from chiasm.models import ModelSpec
 
 _TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
@@ -29,10 +31,11 @@ class ChatTemplate:
             raise FatalError(f"The chat template is broken: {error}.") from None
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "ChatTemplate":
+    def of(cls, checkpoint: Checkpoint, spec: ModelSpec, choice: str | None) -> "ChatTemplate":
         config = checkpoint.json("tokenizer_config.json")
         source = (
-            checkpoint.text("chat_template.jinja")
+            (choice and Path(choice).read_text())
+            or checkpoint.text("chat_template.jinja")
             or checkpoint.json("chat_template.json").get("chat_template")
             or config.get("chat_template")
         )
@@ -45,10 +48,10 @@ class ChatTemplate:
             source, {n: t["content"] if isinstance(t, dict) else t for n, t in named.items()}
         )
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, **self.tokens
+                messages=messages, add_generation_prompt=True, **self.tokens | variables
             )
         except ChiasmError:
             raise

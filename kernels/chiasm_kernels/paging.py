@@ -62,7 +62,8 @@ def plan_attention(
 ) -> PagingTables:
     """Each sequence is (tokens cached, tokens new, block table), with the one-token ones first."""
     tables = PagingTables()
-    decodes, tiles, row, decode_blocks = [], [], 0, 0
+    decodes: list[tuple[int, int, int]] = []
+    tiles, row, decode_blocks = [], 0, 0
     for start, count, blocks in sequences:
         table, used = len(tables.blocks), -(-(start + count) // BLOCK_TOKENS)
         tables.blocks.extend(blocks[:used])

@@ -7,6 +7,8 @@ from torch import Tensor
 from chiasm_kernels.paging import BLOCK_TOKENS, Paging
 
 FILTER_SUPPORT = {"bilinear": 1.0, "bicubic": 2.0, "lanczos": 3.0}
+# Pillow's weights are fixed-point numbers with this for 1, which decides how ties round.
+RESIZE_ONE = 1 << 22
 
 
 def embed(out: Tensor, tokens: Tensor, draws: Tensor, table: Tensor, first_id: int) -> None:
@@ -123,7 +125,10 @@ def prefill_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, o
 def _gather(cache: Tensor, paging: Paging, table: int, length: int) -> Tensor:
     """[1, kv_heads, length, head_size]. Slots past `length` may hold NaN, so they are cut off."""
     blocks = paging.blocks[table : table + -(-length // BLOCK_TOKENS)]
-    return cache.transpose(0, 1).index_select(1, blocks).flatten(1, 2)[None, :, :length]
+    _, kv_heads, _, size = cache.shape
+    pages = blocks * kv_heads + torch.arange(kv_heads, device=cache.device)[:, None]
+    gathered = cache.flatten(0, 1).index_select(0, pages.flatten())
+    return gathered.view(1, kv_heads, -1, size)[:, :, :length]
 
 
 def sample(logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
@@ -170,7 +175,7 @@ def resize(image: Tensor, width: int, height: int, filter: str) -> Tensor:
     for axis, size in ((1, width), (0, height)):
         if image.shape[axis] != size:
             weights = _resize_weights(image.shape[axis], size, filter, image.device)
-            resized = torch.tensordot(weights, image.float(), ([1], [axis])).movedim(0, axis)
+            resized = torch.tensordot(weights, image.double(), ([1], [axis])).movedim(0, axis)
             image = (resized + 0.5).clamp_(0, 255).to(torch.uint8).contiguous()
     return image
 
@@ -185,4 +190,4 @@ def _resize_weights(old: int, new: int, filter: str, device: torch.device) -> Te
     else:
         weights = torch.sinc(x) * torch.sinc(x / 3)
     weights *= x < FILTER_SUPPORT[filter]
-    return (weights / weights.sum(1, keepdim=True)).float()
+    return (weights / weights.sum(1, keepdim=True) * RESIZE_ONE + 0.5).floor_() / RESIZE_ONE

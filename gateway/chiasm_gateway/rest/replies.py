@@ -8,8 +8,8 @@ import msgspec
 
 from chiasm.errors import HTTP_STATUS, ChiasmError
 from chiasm.generation import Token
+from chiasm.tokenizer import Tokenizer
 from chiasm_gateway.chat import Delta, Usage
-from chiasm_gateway.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

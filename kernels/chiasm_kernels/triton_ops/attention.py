@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chiasm_kernels.paging import BLOCK_TOKENS, MAX_SPLITS, PREFILL_TILE_TOKENS, Paging
+from chiasm_kernels.triton_ops.chaining import await_inputs, chained
 
 
 @triton.jit
@@ -58,8 +59,9 @@ def _attend(
 def _prefill(
     out, queries, keys, values, blocks, tiles, q_stride, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK: tl.constexpr, TILE: tl.constexpr,
+    BLOCK: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    await_inputs(CHAINED)
     head, tile = tl.program_id(0), tiles + 4 * tl.program_id(1)
     count = tl.load(tile + 3)
     if count == 0:
@@ -88,9 +90,10 @@ def _prefill(
 def _decode_split(
     parts, log_masses, queries, keys, values, blocks, splits, q_stride, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK: tl.constexpr, PADDED_GROUP: tl.constexpr,
+    BLOCK: tl.constexpr, PADDED_GROUP: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """The query heads of one KV head form the rows of one product, so keys are read once."""
+    await_inputs(CHAINED)
     kv_head, index = tl.program_id(0), tl.program_id(1)
     split = splits + 4 * index
     row, table = tl.load(split).to(tl.int64), blocks + tl.load(split + 1)
@@ -118,8 +121,9 @@ def _decode_split(
 def _decode_merge(
     out, parts, log_masses, decodes,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr, BLOCK_HEADS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr, BLOCK_HEADS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    await_inputs(CHAINED)
     row = tl.program_id(1)
     first, count = tl.load(decodes + 4 * row + 2), tl.load(decodes + 4 * row + 3)
     if count == 0:
@@ -155,7 +159,7 @@ def prefill_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, o
     _prefill[heads, len(paging.tiles)](
         out, q, keys, values, paging.blocks, paging.tiles, q.stride(0), _scale(size),
         heads, keys.shape[1], size, _padded(size), BLOCK_TOKENS, PREFILL_TILE_TOKENS,
-        num_warps=8, num_stages=_stages(q.device, q.dtype),
+        num_warps=8, num_stages=_stages(q.device, q.dtype), **chained(q.device),
     )  # fmt: skip
 
 
@@ -168,21 +172,14 @@ def decode_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, ou
     _decode_split[kv_heads, splits](
         parts, log_masses, q, keys, values, paging.blocks, paging.splits, q.stride(0), _scale(size),
         heads, kv_heads, size, _padded(size), BLOCK_TOKENS, _padded(heads // kv_heads),
-        num_warps=4, num_stages=_stages(q.device, q.dtype),
+        num_warps=4, num_stages=_stages(q.device, q.dtype), **chained(q.device),
     )  # fmt: skip
     # A few sequences have many splits each, and many sequences have few.
     block_splits, block_heads = (MAX_SPLITS, 1) if len(paging.decodes) <= 8 else (4, 8)
     _decode_merge[triton.cdiv(heads, block_heads), len(paging.decodes)](
-        out,
-        parts,
-        log_masses,
-        paging.decodes,
-        heads,
-        size,
-        _padded(size),
-        block_splits,
-        block_heads,
-    )
+        out, parts, log_masses, paging.decodes,
+        heads, size, _padded(size), block_splits, block_heads, **chained(q.device),
+    )  # fmt: skip
 
 
 def _scale(head_size: int) -> float:

@@ -1,4 +1,4 @@
-"""Linear layers. One token reads each weight once, and a plain loop does that faster than cuBLAS."""
+"""Linear layers. One token reads each weight once, which a plain loop does faster than cuBLAS."""
 
 import torch
 import torch.nn.functional as F
@@ -6,29 +6,38 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chiasm_kernels.triton_ops.chaining import await_inputs, chained
 from chiasm_kernels.triton_ops.pointwise import silu_mul
+
+
+@triton.jit
+def _weights(starts, columns, IN: tl.constexpr):
+    return tl.load(starts + columns, columns < IN, 0.0, eviction_policy="evict_first")
 
 
 @triton.jit
 def _matvec(
     out, x, weight, bias,
     OUT: tl.constexpr, IN: tl.constexpr, GATED: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
     # A row past the end reads the last one again, which keeps the loads free of that mask.
     starts = weight + tl.minimum(rows, OUT - 1).to(tl.int64)[:, None] * IN
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
-    up = tl.zeros((ROWS, BLOCK), tl.float32)
-    for start in tl.static_range(0, IN, BLOCK):
-        columns = start + tl.arange(0, BLOCK)[None, :]
-        inside = columns < IN
-        value = tl.load(x + columns, inside, 0.0).to(tl.float32)
-        total += value * tl.load(starts + columns, inside, 0.0, eviction_policy="evict_first")
+    # The first weights are on their way while the kernel before this one still runs.
+    first = _weights(starts, columns, IN)
+    if GATED:
+        first_up = _weights(starts + OUT * IN, columns, IN)
+    await_inputs(CHAINED)
+    value = tl.load(x + columns, columns < IN, 0.0).to(tl.float32)
+    total = value * first
+    if GATED:
+        up = value * first_up
+    for start in tl.static_range(BLOCK, IN, BLOCK):
+        value = tl.load(x + start + columns, start + columns < IN, 0.0).to(tl.float32)
+        total += value * _weights(starts, start + columns, IN)
         if GATED:
-            up += value * tl.load(
-                starts + OUT * IN + columns, inside, 0.0, eviction_policy="evict_first"
-            )
+            up += value * _weights(starts + OUT * IN, start + columns, IN)
     result = tl.sum(total, 1)
     if bias is not None:
         result += tl.load(bias + rows, rows < OUT)
@@ -45,7 +54,7 @@ def _launch(
     out = x.new_empty(1, size_out, dtype=dtype)
     rows, block = 2, min(1024, triton.next_power_of_2(size_in))
     _matvec[(triton.cdiv(size_out, rows),)](
-        out, x, weight, bias, size_out, size_in, gated, rows, block
+        out, x, weight, bias, size_out, size_in, gated, rows, block, **chained(x.device)
     )
     return out
 

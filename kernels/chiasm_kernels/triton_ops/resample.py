@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_kernels.twins import FILTER_SUPPORT
+from chiasm_kernels.twins import FILTER_SUPPORT, RESIZE_ONE
 
 
 @triton.jit
@@ -23,7 +23,16 @@ def _filter(x, SUPPORT: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count", "old", "new", "inner", "reach"])
 def _resample(
-    out, image, count, old, new, inner, reach, SUPPORT: tl.constexpr, BLOCK: tl.constexpr
+    out,
+    image,
+    count,
+    old,
+    new,
+    inner,
+    reach,
+    SUPPORT: tl.constexpr,
+    ONE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """[outer, old, inner] to [outer, new, inner]."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -34,14 +43,17 @@ def _resample(
     whole = (numerator // (2 * new)).to(tl.int32)
     fraction = (numerator % (2 * new)).to(tl.float32) / (2 * new)
     narrowing = tl.minimum(1.0, new / old)
-    total, mass = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    mass = tl.zeros((BLOCK,), tl.float32)
+    for tap in range(-reach, reach + 1):
+        inside = (whole + tap >= 0) & (whole + tap < old)
+        mass += tl.where(inside, _filter(tl.abs(tap + 0.5 - fraction) * narrowing, SUPPORT), 0.0)
+    total = tl.full((BLOCK,), ONE // 2, tl.int32)
     for tap in range(-reach, reach + 1):
         inside = (at < count) & (whole + tap >= 0) & (whole + tap < old)
-        weight = tl.where(inside, _filter(tl.abs(tap + 0.5 - fraction) * narrowing, SUPPORT), 0.0)
-        total += weight * tl.load(source + (whole + tap) * inner, inside, 0).to(tl.float32)
-        mass += weight
-    level = total / tl.where(at < count, mass, 1.0) + 0.5
-    tl.store(out + at, tl.minimum(tl.maximum(level, 0.0), 255.0).to(tl.uint8), at < count)
+        weight = _filter(tl.abs(tap + 0.5 - fraction) * narrowing, SUPPORT) / mass
+        level = tl.load(source + (whole + tap) * inner, inside, 0).to(tl.int32)
+        total += tl.floor(weight * ONE + 0.5).to(tl.int32) * level
+    tl.store(out + at, tl.minimum(tl.maximum(total, 0) // ONE, 255).to(tl.uint8), at < count)
 
 
 def resize(image: Tensor, width: int, height: int, filter: str) -> Tensor:
@@ -55,7 +67,16 @@ def resize(image: Tensor, width: int, height: int, filter: str) -> Tensor:
             assert out.numel() < 1 << 31
             reach = math.ceil(support * max(1, old / new))
             _resample[(triton.cdiv(out.numel(), 512),)](
-                out, image, out.numel(), old, new, image.stride(axis), reach, support, 512
+                out,
+                image,
+                out.numel(),
+                old,
+                new,
+                image.stride(axis),
+                reach,
+                support,
+                RESIZE_ONE,
+                512,
             )
             image = out
     return image

@@ -34,7 +34,7 @@ class EncoderClient:
     async def rows(
         self, image: CheckedImage, wanted: range, deadline: float
     ) -> AsyncGenerator[np.ndarray]:
-        """Yields exactly the wanted rows, in order. Another replica takes over from one that fails."""
+        """Yields exactly the wanted rows, in order. If a replica fails, another takes over."""
         tried: list[Replica[EncoderInfo]] = []
         row = wanted.start
         while row < wanted.stop:

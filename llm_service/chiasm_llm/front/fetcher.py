@@ -28,7 +28,8 @@ class Fetcher:
     async def fetch(
         self, fetch: Fetch, image: CheckedImage, deadline: float
     ) -> AsyncGenerator[Arrived]:
-        pieces, parts = deque(fetch.pieces), []
+        pieces = deque(fetch.pieces)
+        parts: list[np.ndarray] = []
         wanted = range(fetch.row_start, fetch.row_start + sum(rows for _, _, rows in pieces))
         async with contextlib.aclosing(self._source(image, wanted, deadline)) as source:
             async for rows in source:

@@ -217,6 +217,7 @@ def _generation(submit: llm_pb2.Submit, payloads: list[bytes]) -> Generation:
     # Fields that are unset, or zero without being optional, keep their defaults.
     given = {field.name: value for field, value in submit.sampling.ListFields()}
     given["logit_bias"] = dict(submit.sampling.logit_bias)
+    given.setdefault("seed", secrets.randbits(64))
     return Generation(
         prompt_ids=list(submit.prompt_ids),
         images=[
@@ -224,7 +225,7 @@ def _generation(submit: llm_pb2.Submit, payloads: list[bytes]) -> Generation:
             for image, data in zip(submit.images, payloads, strict=True)
         ],
         spans=[Span(s.image, s.row_start, s.position, s.length) for s in submit.spans],
-        sampling=Sampling(**{"seed": secrets.randbits(64)} | given),
+        sampling=Sampling(**given),
         max_tokens=submit.max_tokens,
         stop_token_ids=list(submit.stop_token_ids),
         output_ids=list(submit.output_ids),

@@ -6,13 +6,12 @@ from typing import NoReturn
 from torch import Tensor
 
 from chiasm.generation import Token
-from chiasm_kernels import Kernels
 from chiasm_llm.messages import Abort, Arrived, Load, Report, Submit
 from chiasm_llm.rank.features import FeatureReader
 from chiasm_llm.rank.group import Group
 from chiasm_llm.rank.link import Link
 from chiasm_llm.rank.runner import Runner
-from chiasm_llm.rank.sampler import Draws, draw
+from chiasm_llm.rank.sampler import Draws, Sampler
 from chiasm_llm.scheduling.scheduler import Scheduler
 from chiasm_llm.scheduling.step import Step
 
@@ -25,24 +24,28 @@ class Engine:
         scheduler: Scheduler,
         runner: Runner,
         features: FeatureReader,
-        kernels: Kernels,
+        sampler: Sampler,
         group: Group,
         link: Link,
     ) -> None:
         self._scheduler = scheduler
         self._runner = runner
         self._features = features
-        self._kernels = kernels
+        self._sampler = sampler
         self._group = group
         self._link = link
         self._reported = Load()
 
     def run(self, *, overlap: bool) -> NoReturn:
-        """With `overlap`, forward N+1 is launched before token N is read, so the GPU never waits."""
+        """With `overlap`, forward N+1 is launched before token N is read: the GPU never waits."""
         launched: tuple[Step, Draws] | None = None
         while True:
             self._listen(0)
             step = self._scheduler.plan()
+            if step is None:
+                # Planning may have requeued a request, and no later event need come to admit it.
+                self._report([])
+                step = self._scheduler.plan()
             self._link.busy = bool(step or launched)
             if not self._link.busy:
                 self._listen(None)
@@ -61,7 +64,7 @@ class Engine:
         return self._runner.forward(plan, partial(self._features.fill, step))
 
     def _sample(self, step: Step, logits: Tensor) -> tuple[Step, Draws]:
-        draws = draw(step, logits, self._kernels)
+        draws = self._sampler.draw(step, logits)
         self._runner.share_draws(len(logits), draws.on_device)
         return step, draws
 

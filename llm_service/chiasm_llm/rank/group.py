@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -33,7 +34,7 @@ class Group:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, rendezvous, _FOREVER, self.size, rank)
         # Plans are host data, and must not queue behind the device's work.
-        self._host = dist.new_group(backend="gloo", timeout=_FOREVER)
+        self._host: Any = dist.new_group(backend="gloo", timeout=_FOREVER)
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:

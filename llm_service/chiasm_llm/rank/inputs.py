@@ -1,4 +1,4 @@
-"""A step as one int32 array: what rank 0 sends the others, and what one copy takes to the device."""
+"""A step as one int32 array: rank 0 sends it to the others, and each copies it to its device."""
 
 from array import array
 from bisect import bisect_left
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from chiasm_kernels import BLOCK_TOKENS, Paging
 from chiasm_kernels.paging import most_splits, most_tiles, plan_attention
-from chiasm_llm.scheduling.scheduler import Budget
+from chiasm_llm.scheduling.budget import Budget
 from chiasm_llm.scheduling.step import Step
 
 # The id of a position whose embedding is zero on every rank: padding, or an image's row.
@@ -104,7 +104,7 @@ class Packer:
         for chunk in chunks:
             position, stop = chunk.start, chunk.start + chunk.count
             tokens += chunk.tokens
-            positions.extend(range(position, stop))
+            positions.extend(range(chunk.rope_offset + position, chunk.rope_offset + stop))
             while position < stop:
                 block, offset = divmod(position, BLOCK_TOKENS)
                 slot, run = chunk.blocks[block] * BLOCK_TOKENS + offset, BLOCK_TOKENS - offset

@@ -20,8 +20,9 @@ def cache_blocks(options: LlmOptions, spare_bytes: int, token_bytes: int, device
         remedy = f"Lower --kv-cache-tokens to {max(0, spare_bytes) // token_bytes}, or raise --tp."
     if blocks < 1 or blocks * block_bytes > spare_bytes:
         raise FatalError(
-            f"The KV cache does not fit on {device}: {max(0, spare_bytes) / 2**20:.0f} MiB are left "
-            f"after the weights and activations, and a token takes {token_bytes} bytes. {remedy}"
+            f"The KV cache does not fit on {device}: {max(0, spare_bytes) / 2**20:.0f} MiB are "
+            f"left after the weights and activations, and a token takes {token_bytes} bytes. "
+            + remedy
         )
     # Slots are numbered in int32.
     return min(blocks, (2**31 - 1) // BLOCK_TOKENS)

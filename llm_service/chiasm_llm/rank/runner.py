@@ -20,7 +20,7 @@ class Runner:
         self._decoder = decoder
         self._on_progress = on_progress
         spec, like = decoder.spec, decoder.embedding
-        self._cache = like.new_empty(
+        self.cache = like.new_empty(
             spec.layers, 2, blocks, len(decoder.shard.kv_heads), BLOCK_TOKENS, spec.head_size
         )
         self._plan = like.new_zeros(packer.capacity(spec.max_positions), dtype=torch.int32)
@@ -35,7 +35,7 @@ class Runner:
         on_device.copy_(plan.pin_memory() if on_device.is_cuda else plan, non_blocking=True)
         if header.copies:
             targets, sources = on_device[-2 * header.copies :].chunk(2)
-            self._cache[:, :, targets] = self._cache[:, :, sources]
+            self.cache[:, :, targets] = self.cache[:, :, sources]
 
         captured = self._graphs.get(header.shape)
         inputs = captured[1] if captured else Inputs.of(self._plan, header.shape)
@@ -51,7 +51,7 @@ class Runner:
             graph.replay()
             self._on_progress()
         else:
-            hidden = decoder.forward(residual, inputs, self._cache, self._on_progress)
+            hidden = decoder.forward(residual, inputs, self.cache, self._on_progress)
         return decoder.logits(hidden[: self.packer.logit_rows(header.chunks)])[: header.chunks]
 
     def share_draws(self, chunks: int, draws: Tensor | None = None) -> None:
@@ -70,5 +70,5 @@ class Runner:
                 residual = self._residual[: shape.tokens]
                 # NCCL's own threads go on calling CUDA meanwhile.
                 with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                    hidden = self._decoder.forward(residual, inputs, self._cache, self._on_progress)
+                    hidden = self._decoder.forward(residual, inputs, self.cache, self._on_progress)
                 self._graphs[shape] = (graph, inputs, hidden)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from chiasm.checkpoint import Checkpoint
 from chiasm.generation import Logprobs
 from chiasm.limits import MAX_TOP_LOGPROBS
 from chiasm_kernels import Kernels
@@ -39,36 +40,45 @@ class Draws:
         }
 
 
-def draw(step: Step, logits: Tensor, kernels: Kernels) -> Draws:
-    """Call it once every earlier step is complete: penalties count the tokens that those drew."""
-    settings: list[float] = []
-    seeds, positions, wanted = [], [], {}
-    for row, chunk in enumerate(step.chunks):
-        sampling = chunk.request.sampling
-        warm = chunk.draws and sampling.temperature >= _COLDEST
-        settings += (sampling.temperature * warm, sampling.top_k, sampling.top_p, sampling.min_p)
-        seeds.append(sampling.seed)
-        positions.append(chunk.start + chunk.count - chunk.request.prompt_tokens if warm else 0)
-        if chunk.draws and sampling.top_logprobs is not None:
-            wanted[row] = sampling.top_logprobs
+class Sampler:
+    def __init__(self, checkpoint: Checkpoint, vocab: int, kernels: Kernels) -> None:
+        self._kernels = kernels
 
-    device = logits.device
-    if wanted:
-        rows = upload(np.array(list(wanted)), device)
-        unadjusted = logits[rows].log_softmax(-1)
-    apply_penalties(step, logits)
-    tokens = kernels.sample(
-        logits,
-        upload(np.array(settings, np.float32).reshape(-1, 4), device),
-        upload(_keys(seeds, positions), device),
-    )
-    logprobs: tuple[Tensor, ...] = ()
-    if wanted:
-        chosen = unadjusted.gather(1, tokens[rows, None].clamp(min=0).long())[:, 0]
-        logprobs = (chosen, *unadjusted.topk(min(MAX_TOP_LOGPROBS, logits.shape[1])))
-    host_tokens, *host_logprobs = (t.to("cpu", non_blocking=True) for t in (tokens, *logprobs))
-    event = torch.cuda.current_stream().record_event() if logits.is_cuda else None
-    return Draws(tokens, host_tokens, wanted, tuple(host_logprobs), event)
+    def draw(self, step: Step, logits: Tensor) -> Draws:
+        """Call it once every earlier step is complete: penalties count the tokens they drew."""
+        settings: list[float] = []
+        seeds, positions, wanted = [], [], {}
+        for row, chunk in enumerate(step.chunks):
+            sampling = chunk.request.sampling
+            warm = chunk.draws and sampling.temperature >= _COLDEST
+            settings += (
+                sampling.temperature * warm,
+                sampling.top_k,
+                sampling.top_p,
+                sampling.min_p,
+            )
+            seeds.append(sampling.seed)
+            positions.append(chunk.start + chunk.count - chunk.request.prompt_tokens if warm else 0)
+            if chunk.draws and sampling.top_logprobs is not None:
+                wanted[row] = sampling.top_logprobs
+
+        device = logits.device
+        if wanted:
+            rows = upload(np.array(list(wanted)), device)
+            unadjusted = logits[rows].log_softmax(-1)
+        apply_penalties(step, logits)
+        tokens = self._kernels.sample(
+            logits,
+            upload(np.array(settings, np.float32).reshape(-1, 4), device),
+            upload(_keys(seeds, positions), device),
+        )
+        logprobs: tuple[Tensor, ...] = ()
+        if wanted:
+            chosen = unadjusted.gather(1, tokens[rows, None].clamp(min=0).long())[:, 0]
+            logprobs = (chosen, *unadjusted.topk(min(MAX_TOP_LOGPROBS, logits.shape[1])))
+        host_tokens, *host_logprobs = (t.to("cpu", non_blocking=True) for t in (tokens, *logprobs))
+        event = torch.cuda.current_stream().record_event() if logits.is_cuda else None
+        return Draws(tokens, host_tokens, wanted, tuple(host_logprobs), event)
 
 
 def _keys(seeds: list[int], positions: list[int]) -> np.ndarray:

@@ -26,10 +26,12 @@ from chiasm_llm.rank.link import Link
 from chiasm_llm.rank.loader import load_decoder
 from chiasm_llm.rank.memory import cache_blocks, longest_request
 from chiasm_llm.rank.runner import Runner
+from chiasm_llm.rank.sampler import Sampler
 from chiasm_llm.rank.sharding import split_decoder
 from chiasm_llm.scheduling.blocks import BlockPool
+from chiasm_llm.scheduling.budget import step_budget
 from chiasm_llm.scheduling.pages import PagePool
-from chiasm_llm.scheduling.scheduler import Budget, Scheduler
+from chiasm_llm.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +82,10 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
         PagePool(*arena.shape[:2]),
         BLOCK_TOKENS,
         prefix_caching=options.prefix_caching,
+        rope_switch=spec.decoder.rope_switch,
     )
-    engine = Engine(scheduler, runner, FeatureReader(arena, device), decoder.kernels, group, link)
+    sampler = Sampler(checkpoint, spec.decoder.vocab, decoder.kernels)
+    engine = Engine(scheduler, runner, FeatureReader(arena, device), sampler, group, link)
     log.info(
         "the KV cache holds %d tokens; CUDA graphs are %s",
         blocks * BLOCK_TOKENS,
@@ -90,13 +94,6 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
     limit, reason = longest_request(options, blocks, spec.decoder.max_positions)
     link.send(Ready(limit, reason, str(dtype).removeprefix("torch.")))
     engine.run(overlap=on_gpu and not config.compute.eager_mode)
-
-
-def step_budget(requests: int, *, on_gpu: bool) -> Budget:
-    tokens, while_decoding = (4096, 1024) if on_gpu else (1024, 256)
-    # However many requests decode, a prompt still advances.
-    while_decoding = max(while_decoding, requests + 128)
-    return Budget(requests, 16, max(tokens, while_decoding), while_decoding)
 
 
 def _load(

@@ -20,6 +20,11 @@ class Prefixes:
         # The name of the first n blocks.
         self._chain = [b""]
 
+    def rename(self, root: bytes) -> None:
+        """Keeps these prefixes apart from the same tokens under another root."""
+        if root != self._chain[0]:
+            self._chain = [root]
+
     def lengths(self, after: int, upto: int) -> Iterator[int]:
         """The lengths in after+1..upto at which a prefix is cached, in ascending order."""
         size, marks = self._block_tokens, self._marks

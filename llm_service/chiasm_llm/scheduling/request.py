@@ -43,6 +43,8 @@ class Request:
         self.blocks = array("i")
         # Positions that launched steps have computed.
         self.computed = 0
+        # What is added to a position to find its row in the table of RoPE angles.
+        self.rope_offset = 0
         # Positions whose prefixes were offered to the cache.
         self.published = 0
         # Tokens that launched steps have drawn but the host has not read, and the last one's row.

@@ -3,26 +3,14 @@
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from chiasm.generation import Logprobs, Token
 from chiasm_llm.messages import Admitted, DropFetches, Load, Notice, Submit
 from chiasm_llm.scheduling.blocks import BlockPool
+from chiasm_llm.scheduling.budget import Budget
 from chiasm_llm.scheduling.pages import PagePool
 from chiasm_llm.scheduling.request import Request
 from chiasm_llm.scheduling.step import Chunk, Features, Step
-
-
-@dataclass(frozen=True)
-class Budget:
-    """What one step may hold."""
-
-    requests: int
-    # Chunks of more than one token.
-    prefills: int
-    tokens: int
-    # The smaller limit while answers stream: a step's length is the gap between their tokens.
-    tokens_while_decoding: int
 
 
 class Scheduler:
@@ -40,12 +28,14 @@ class Scheduler:
         block_tokens: int,
         *,
         prefix_caching: bool,
+        rope_switch: int | None = None,
     ) -> None:
         self._budget = budget
         self._blocks = blocks
         self._pages = pages
         self._block_tokens = block_tokens
         self._prefix_caching = prefix_caching
+        self._rope_switch = rope_switch
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         # In the order of admission.
         self._running: dict[int, Request] = {}
@@ -93,7 +83,9 @@ class Scheduler:
             known = request.known
             if not request.blocks or known >= request.limit:
                 continue  # preempted just now, or its last token is on its way
-            if request.pieces or known - request.computed > 1:
+            if self._rope_offset(known) != request.rope_offset:
+                self._requeue(request)  # its keys were rotated by angles that no longer hold
+            elif request.pieces or known - request.computed > 1:
                 prefilling.append(request)
             elif known <= len(request.blocks) * self._block_tokens or self._grow(request):
                 work.append((request, 1))
@@ -146,6 +138,8 @@ class Scheduler:
         """Holds the cached prefix, and new blocks for all the other known tokens."""
         size, shared = self._block_tokens, []
         cached, partial = 0, None
+        request.rope_offset = self._rope_offset(len(request.tokens))
+        request.prefixes.rename(b"long" if request.rope_offset else b"")
         if self._caches(request):
             # The last token is always computed, for its logits.
             for length in request.prefixes.lengths(0, len(request.tokens) - 1):
@@ -172,14 +166,20 @@ class Scheduler:
         """Adds a block, preempting the latest arrivals for it, down to the request itself."""
         while (block := self._blocks.acquire((), 1)) is None:
             victim = next(reversed(self._running.values()))
-            self._release(victim)
-            self._waiting[victim.id] = victim
-            self._waiting.move_to_end(victim.id, last=False)
+            self._requeue(victim)
             self._preemptions += 1
             if victim is request:
                 return False
         request.blocks.extend(block)
         return True
+
+    def _requeue(self, request: Request) -> None:
+        self._release(request)
+        self._waiting[request.id] = request
+        self._waiting.move_to_end(request.id, last=False)
+
+    def _rope_offset(self, length: int) -> int:
+        return self._rope_switch if self._rope_switch and length > self._rope_switch else 0
 
     def _add_chunk(self, step: Step, request: Request, count: int, row: int) -> None:
         start, stop = request.computed, request.computed + count
@@ -200,7 +200,9 @@ class Scheduler:
         request.computed = stop
         if draws:
             request.unread, request.unread_row = request.unread + 1, len(step.chunks)
-        step.chunks.append(Chunk(request, start, count, request.blocks, tokens, draws))
+        step.chunks.append(
+            Chunk(request, start, count, request.rope_offset, request.blocks, tokens, draws)
+        )
 
     def _publish(self, chunk: Chunk) -> None:
         """Finite logits at a chunk's end vouch for every key and value that they attended to."""

@@ -13,6 +13,7 @@ class Chunk:
     request: Request
     start: int
     count: int
+    rope_offset: int
     blocks: "array[int]"
     # The ids at those positions. -1 - n stands for the token that row n of the last step drew.
     tokens: "array[int]"

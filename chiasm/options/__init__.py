@@ -1,0 +1,26 @@
+"""Every command-line option, declared once. A command takes the groups that concern it."""
+
+from chiasm.options.common import CommonOptions, Listen, LogLevel, Model
+from chiasm.options.compute import (
+    ComputeOptions,
+    DType,
+    EncoderOptions,
+    LauncherOptions,
+    LlmOptions,
+)
+from chiasm.options.declaring import to_arguments
+from chiasm.options.gateway import GatewayOptions
+
+__all__ = [
+    "CommonOptions",
+    "ComputeOptions",
+    "DType",
+    "EncoderOptions",
+    "GatewayOptions",
+    "LauncherOptions",
+    "Listen",
+    "LlmOptions",
+    "LogLevel",
+    "Model",
+    "to_arguments",
+]

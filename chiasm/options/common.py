@@ -1,0 +1,33 @@
+"""What every service takes."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from chiasm.options.declaring import option, positive
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face model id, or a checkpoint folder.")]
+Listen = Annotated[str, typer.Option(help="Where to serve gRPC: HOST:PORT or unix:PATH.")]
+
+
+@dataclass(frozen=True)
+class CommonOptions:
+    log_level: Annotated[
+        LogLevel, option("General", "The least severity to log.", case_sensitive=False)
+    ] = LogLevel.INFO
+    request_timeout: Annotated[
+        float, option("General", "Seconds in which a request must end.", callback=positive)
+    ] = 1800.0
+    drain_timeout: Annotated[
+        float, option("General", "Seconds that running requests get after SIGTERM.", min=0)
+    ] = 30.0

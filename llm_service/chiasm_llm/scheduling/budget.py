@@ -1,0 +1,22 @@
+"""How large a step may be."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What one step may hold."""
+
+    requests: int
+    # Chunks of more than one token.
+    prefills: int
+    tokens: int
+    # The smaller limit while answers stream: a step's length is the gap between their tokens.
+    tokens_while_decoding: int
+
+
+def step_budget(requests: int, *, on_gpu: bool) -> Budget:
+    tokens, while_decoding = (4096, 1024) if on_gpu else (1024, 256)
+    # However many requests decode, a prompt still advances.
+    while_decoding = max(while_decoding, requests + 128)
+    return Budget(requests, 16, max(tokens, while_decoding), while_decoding)
