@@ -1,0 +1,105 @@
+"""The fast path (Triton, CUDA graphs, overlap, NCCL) against transformers and the plain path."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.support.pictures import picture, user, words
+from tests.support.reference import Reference, tokens_of
+from tests.support.servers import Server
+
+pytestmark = pytest.mark.gpu
+
+CONVERSATIONS = [
+    [user(words(0, 300))],
+    [user(picture(1, 1600, 900), words(1, 20))],
+    [user(picture(2), "and", picture(3, 150, 300), words(2, 5))],
+    *([user(words(n, 3 * n))] for n in range(3, 15)),
+]
+
+
+@pytest.fixture(scope="module")
+def servers(write_checkpoint, tiny):
+    """Started together, because each spends most of its start-up compiling on one core."""
+    second = f"cuda:{min(1, torch.cuda.device_count() - 1)}"
+    float32 = "--dtype=float32", "--kv-cache-tokens=4096"
+    commands = {
+        "graphs": (tiny, *float32),
+        "eager": (tiny, *float32, "--eager-mode"),
+        "tp2": (tiny, *float32, "--tp=2", f"--device=cuda:0,{second}"),
+        "1b": (write_checkpoint("1b"), "--kv-cache-tokens=16384"),
+        "6b-float16": (write_checkpoint("tiny-6b"), "--dtype=float16", "--kv-cache-tokens=8192"),
+    }
+    with contextlib.ExitStack() as stack:
+        started = {name: stack.enter_context(Server(*args)) for name, args in commands.items()}
+        yield lambda name: _ready(started[name], graphs=name != "eager")
+
+
+def _ready(server, graphs):
+    server.wait_until(server.healthy)
+    assert "falls back" not in server.log
+    assert f"CUDA graphs are {'on' if graphs else 'off'}" in server.log
+    return server
+
+
+def ask_all(server, **options):
+    with ThreadPoolExecutor(len(CONVERSATIONS)) as pool:
+        return list(pool.map(lambda messages: server.chat(messages, **options), CONVERSATIONS))
+
+
+def assert_same_answers(replies, others):
+    """The same tokens and log-probabilities, up to the first near-tie."""
+    for reply, other in zip(replies, others, strict=True):
+        entries = (r.choices[0].logprobs.content for r in (reply, other))
+        for ours, theirs in zip(*entries, strict=True):
+            assert ours.logprob == pytest.approx(theirs.logprob, abs=2e-3)
+            if ours.top_logprobs[0].logprob - ours.top_logprobs[1].logprob < 2e-3:
+                break
+            assert ours.bytes == theirs.bytes
+
+
+def test_float32_matches_transformers_with_the_prefix_cache_missed_and_hit(servers, reference):
+    for _ in range(2):
+        for messages, reply in zip(CONVERSATIONS, ask_all(servers("graphs")), strict=True):
+            reference.check(messages, reply)
+
+
+def test_preemption_with_overlapping_steps(servers, reference):
+    server = servers("graphs")
+    replies = ask_all(server, max_tokens=400)
+    assert server.load().preemptions > 0
+    for messages, reply in zip(CONVERSATIONS, replies, strict=True):
+        reference.check(messages, reply)
+    server.wait_until_idle()
+
+
+@pytest.mark.parametrize("other", ["eager", "tp2"])
+def test_same_answers_as_one_rank_with_graphs(servers, other):
+    assert_same_answers(ask_all(servers("graphs")), ask_all(servers(other)))
+
+
+def test_seeded_draws_are_the_same_alone_and_in_a_batch(servers):
+    options = {"temperature": 1, "top_p": 0.9, "seed": 7, "extra_body": {"top_k": 50}}
+    alone = servers("eager").chat(CONVERSATIONS[0], **options)
+    assert tokens_of(ask_all(servers("graphs"), **options)[0]) == tokens_of(alone)
+
+
+@pytest.mark.parametrize(
+    "name, shape, dtype", [("1b", "1b", torch.bfloat16), ("6b-float16", "tiny-6b", torch.float16)]
+)
+def test_16_bits_err_at_most_twice_as_much_as_transformers(
+    servers, write_checkpoint, name, shape, dtype
+):
+    exact, rounded = (Reference(write_checkpoint(shape), d, "cuda") for d in (torch.float32, dtype))
+    ours, theirs = [], []
+    for messages, reply in zip(CONVERSATIONS, ask_all(servers(name)), strict=True):
+        served, truth, _ = exact.compare(messages, reply)
+        ours.append(served - truth)
+        theirs.append(rounded.compare(messages, reply)[1] - truth)
+    ours, theirs = torch.cat(ours).abs(), torch.cat(theirs).abs()
+    print(f"{name}: mean and worst error {ours.mean():.4f} {ours.max():.4f}", end="; ")
+    print(f"transformers' {theirs.mean():.4f} {theirs.max():.4f}")
+    assert ours.mean() <= 2 * theirs.mean()
+    assert ours.max() <= 2 * theirs.max()

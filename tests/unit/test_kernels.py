@@ -1,0 +1,158 @@
+"""Each Triton kernel against its twin: on the GPU if there is one, else in the interpreter."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from chiasm_kernels import BLOCK_TOKENS, Kernels, Probes, triton_ops, twins
+from chiasm_kernels.paging import most_splits, most_tiles, plan_attention
+from chiasm_kernels.probes import disagreement
+from chiasm_kernels.selection import check_kernel
+from tests.support.pictures import picture
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# The interpreter computes with NumPy, which has no bfloat16.
+DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+ATTENTION = ["decode_attention", "prefill_attention", "rope_and_store"]
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on masked lanes
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", [*vars(Kernels()), "silu_mul"])
+def test_kernel_equals_its_twin(name, dtype):
+    assert check_kernel(name, Probes(DEVICE, dtype)) is None
+
+
+@pytest.mark.parametrize("heads, kv_heads, head_size", [(7, 1, 128), (2, 2, 96), (18, 1, 32)])
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_with_other_heads(name, heads, kv_heads, head_size):
+    probes = Probes(DEVICE, torch.float16, heads=heads, kv_heads=kv_heads, head_size=head_size)
+    assert check_kernel(name, probes) is None
+
+
+def test_a_wrong_kernel_is_caught(monkeypatch):
+    monkeypatch.setattr(triton_ops, "silu_mul", lambda x: 1.01 * twins.silu_mul(x))
+    assert "differs" in check_kernel("silu_mul", Probes(DEVICE, torch.float16))
+    monkeypatch.setattr(triton_ops, "silu_mul", lambda x: torch.nan * twins.silu_mul(x))
+    assert "differs" in check_kernel("silu_mul", Probes(DEVICE, torch.float16))
+
+
+def test_rope_with_a_norm_on_each_head():
+    probes = Probes(DEVICE, torch.float32)
+    gains = torch.rand(2, probes.head_size, device=DEVICE) + 0.5
+    results = [
+        probes.rope_and_store(lambda *args, ops=ops: ops.rope_and_store(*args, gains, 1e-6))
+        for ops in (triton_ops, twins)
+    ]
+    assert disagreement(*results, torch.float32) is None
+    assert disagreement(results[0], probes.rope_and_store(twins.rope_and_store), torch.float32)
+
+
+@pytest.mark.parametrize("ops", [triton_ops, twins], ids=["triton", "twin"])
+def test_a_padded_mixed_batch_equals_dense_attention(ops):
+    torch.manual_seed(0)
+    spans = [(length, 1) for length in (0, 1, 63, 64, 65, 5, 9, 130, 700)] + [(100, 140), (0, 2)]
+    heads, kv_heads, size = 4, 2, 32
+    free = torch.randperm(40).tolist()
+    keys, values = torch.full((2, 40, kv_heads, BLOCK_TOKENS, size), torch.nan)
+    sequences, queries, expected = [], [], []
+    for start, count in spans:
+        blocks = [free.pop() for _ in range(-(-(start + count) // BLOCK_TOKENS))]
+        k, v = torch.randn(2, start + count, kv_heads, size)
+        for position in range(start + count):
+            at = blocks[position // BLOCK_TOKENS], slice(None), position % BLOCK_TOKENS
+            keys[at], values[at] = k[position], v[position]
+        q = torch.randn(count, heads, size)
+        scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, 1)) / size**0.5
+        future = torch.arange(start + count) > torch.arange(start, start + count)[:, None]
+        weights = scores.masked_fill(future, -torch.inf).softmax(-1)
+        expected.append(torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(2, 1)))
+        sequences.append((start, count, blocks))
+        queries.append(q)
+    tables = plan_attention(sequences, kv_heads)
+    padding = {name: getattr(tables, name) + [0] * 8 for name in ("decodes", "splits", "tiles")}
+    paging = dataclasses.replace(tables, **padding).to(DEVICE)
+    q, keys, values = (tensor.to(DEVICE) for tensor in (torch.cat(queries), keys, values))
+    out = torch.full_like(q, torch.nan)
+    ops.prefill_attention(q, keys, values, paging, out)
+    ops.decode_attention(q, keys, values, paging, out)
+    torch.testing.assert_close(out.cpu(), torch.cat(expected), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tables_fit_the_room_that_graphs_keep_for_them(seed):
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(0, 10 ** rng.integers(1, 6), rng.integers(1, 200)).tolist()
+    counts = rng.integers(2, 600, rng.integers(1, 16)).tolist()
+    spans = [(length, 1) for length in lengths] + [(7, count) for count in counts]
+    tables = plan_attention([(*span, range(2000)) for span in spans], kv_heads := 1 + seed % 8)
+    assert len(tables.splits) // 4 <= most_splits(len(lengths), kv_heads)
+    assert len(tables.tiles) // 4 <= most_tiles(sum(counts), len(counts))
+    assert sum(tables.splits[3::4]) - sum(tables.splits[2::4]) == sum(lengths) + len(lengths)
+
+
+def draw(ops, logits, settings, keys):
+    settings = torch.tensor([settings], dtype=torch.float32).repeat(len(keys), 1)
+    arguments = logits.expand(len(keys), -1).contiguous(), settings, keys
+    return ops.sample(*(tensor.to(DEVICE) for tensor in arguments)).cpu()
+
+
+def random_keys(count):
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(-(2**31), 2**31, (count, 2), dtype=torch.int32, generator=generator)
+
+
+@pytest.mark.parametrize(
+    "settings, weights",
+    [
+        ((1, 0, 1, 0), [5, 40, 10, 30, 15]),
+        ((0.5, 0, 1, 0), [25, 1600, 100, 900, 225]),
+        ((1, 2, 1, 0), [0, 40, 0, 30, 0]),
+        ((1, 0, 0.8, 0), [0, 40, 0, 30, 15]),
+        # top_p counts within what top_k has left: 70 of 85.
+        ((1, 3, 0.8, 0), [0, 40, 0, 30, 0]),
+        ((1, 0, 0, 0), [0, 1, 0, 0, 0]),
+        ((1, 0, 1, 0.2), [0, 40, 10, 30, 15]),
+        ((0, 0, 1, 0), [0, 1, 0, 0, 0]),
+    ],
+)
+def test_draws_follow_the_distribution(settings, weights):
+    logits, keys = torch.tensor([5.0, 40, 10, 30, 15]).log(), random_keys(4000)
+    tokens = draw(twins, logits, settings, keys)
+    shares, expected = tokens.bincount(minlength=5) / 4000, torch.tensor(weights) / sum(weights)
+    assert torch.equal(shares > 0, expected > 0)
+    assert (shares - expected).abs().max() < 0.025
+    assert torch.equal(draw(triton_ops, logits, settings, keys[:24]), tokens[:24])
+
+
+@pytest.mark.parametrize("settings", [(1, 50, 1, 0), (1.5, 0, 0.9, 0), (0.8, 300, 0.5, 0.01)])
+def test_draws_from_a_large_vocabulary_with_ties_and_forbidden_tokens(settings):
+    logits = (
+        (3 * torch.randn(20_001, generator=torch.Generator().manual_seed(1))).bfloat16().float()
+    )
+    logits[::3] -= 1e30
+    tokens = draw(triton_ops, logits, settings, random_keys(6))
+    assert torch.equal(tokens, draw(twins, logits, settings, random_keys(6)))
+    assert (tokens % 3 != 0).all()
+
+
+@pytest.mark.parametrize("ops", [triton_ops, twins], ids=["triton", "twin"])
+@pytest.mark.parametrize("settings", [(0, 0, 1, 0), (1, 3, 0.9, 0)])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_nothing_is_drawn_from_logits_that_are_not_finite(ops, settings, value):
+    assert draw(ops, torch.tensor([1, 2, value, 0, 3]), settings, random_keys(1)).tolist() == [-1]
+
+
+@pytest.mark.parametrize("ops", [triton_ops, twins], ids=["triton", "twin"])
+@pytest.mark.parametrize("filter", ["bilinear", "bicubic", "lanczos"])
+@pytest.mark.parametrize("old, new", [((90, 40), (31, 50)), ((1, 1), (9, 9)), ((300, 7), (20, 7))])
+def test_resize_matches_pillow(ops, filter, old, new):
+    image = picture(0, *old)
+    expected = np.asarray(image.resize(new, Image.Resampling[filter.upper()])).astype(int)
+    resized = ops.resize(torch.from_numpy(np.array(image)).to(DEVICE), *new, filter).cpu().numpy()
+    assert np.abs(resized - expected).max() <= 1
+    assert (resized != expected).mean() < 0.02
