@@ -31,3 +31,10 @@ class CommonOptions:
     drain_timeout: Annotated[
         float, option("General", "Seconds that running requests get after SIGTERM.", min=0)
     ] = 30.0
+    mtls_cert: Annotated[
+        str | None, option("Security", "This service's PEM certificate, for TLS between services.")
+    ] = None
+    mtls_key: Annotated[str | None, option("Security", "That certificate's PEM key.")] = None
+    mtls_ca: Annotated[
+        str | None, option("Security", "The PEM authority that signs every service's certificate.")
+    ] = None
