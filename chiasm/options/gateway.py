@@ -12,7 +12,9 @@ from chiasm.ports import http_url
 
 @dataclass(frozen=True)
 class GatewayOptions:
-    host: Annotated[str, option("Gateway", "The address to listen on.")] = "127.0.0.1"
+    host: Annotated[
+        str, option("Gateway", "The address to listen on, or unix:PATH for HTTP alone.")
+    ] = "127.0.0.1"
     port: Annotated[int, option("Gateway", "The HTTP port.", min=1, max=65535)] = 23333
     grpc_port: Annotated[
         int | None,
@@ -62,7 +64,7 @@ class GatewayOptions:
     def url(self) -> str:
         """How this machine reaches the HTTP port."""
         url = http_url(self.host, self.port)
-        return url.replace("http", "https", 1) if self.tls_cert else url
+        return url.replace("http://", "https://") if self.tls_cert else url
 
     def read_api_keys(self) -> list[str]:
         """A source that yields no key is an error, or a slip would leave the server open."""
