@@ -22,6 +22,8 @@ class Sampling(Struct, frozen=True):
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
     min_tokens: int = 0
+    banned_sequences: list[list[int]] = []
+    grammar: str = ""
 
 
 class Span(Struct, frozen=True, array_like=True):

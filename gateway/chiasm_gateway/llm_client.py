@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 # Image bytes in one message. More would hold up the other requests on the stream.
 _PAYLOAD_BYTES = 1 << 20
+# Keeps a reply to a slow client under 4 MiB, even with 20 alternatives for each token.
+_TOKENS_AT_ONCE = 256
 _FINISH_REASONS: dict[int, FinishReason] = {
     llm_pb2.FINISH_REASON_STOP: "stop",
     llm_pb2.FINISH_REASON_LENGTH: "length",
@@ -116,7 +118,7 @@ class _Inbox:
                 raise ChiasmError(self.error.code, self.error.message)
             self.arrived.clear()
             await self.arrived.wait()
-        tokens, self.tokens = self.tokens, []
+        tokens, self.tokens = self.tokens[:_TOKENS_AT_ONCE], self.tokens[_TOKENS_AT_ONCE:]
         return tokens
 
 
@@ -212,10 +214,12 @@ class _Stream:
 
 
 def _submit(generation: Generation) -> llm_pb2.Submit:
+    sampling = msgspec.structs.asdict(generation.sampling)
+    sampling["banned_sequences"] = [{"ids": ids} for ids in generation.sampling.banned_sequences]
     return llm_pb2.Submit(
         prompt_ids=generation.prompt_ids,
         spans=[msgspec.structs.asdict(span) for span in generation.spans],
-        sampling=msgspec.structs.asdict(generation.sampling),
+        sampling=sampling,
         max_tokens=generation.max_tokens,
         stop_token_ids=generation.stop_token_ids,
         output_ids=generation.output_ids,

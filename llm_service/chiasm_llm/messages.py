@@ -75,6 +75,13 @@ class DropFetches(_Message):
     request: int
 
 
+class Refused(_Message):
+    """The request's grammar cannot be followed. The front ends it, and ignores later outputs."""
+
+    request: int
+    message: str
+
+
 class Load(Struct, frozen=True, array_like=True):
     """As `Load` in llm.proto."""
 
@@ -85,7 +92,7 @@ class Load(Struct, frozen=True, array_like=True):
     preemptions: int = 0
 
 
-Notice = Admitted | Fetch | DropFetches
+Notice = Admitted | Fetch | DropFetches | Refused
 
 
 class Report(_Message):

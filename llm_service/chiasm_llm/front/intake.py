@@ -4,13 +4,14 @@ import hashlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
 from chiasm import images
 from chiasm.errors import ChiasmError, invalid, prompt_too_long
 from chiasm.generation import Generation, Image, Sampling
-from chiasm.limits import MAX_TILES, MAX_TOP_LOGPROBS
+from chiasm.limits import MAX_BANNED_SEQUENCES, MAX_GRAMMAR_BYTES, MAX_TILES, MAX_TOP_LOGPROBS
 from chiasm.models import ModelSpec
 from chiasm_llm.messages import Ready, Submit
 
@@ -47,7 +48,10 @@ class Intake:
         self._check_ids("output_ids", generation.output_ids)
         self._check_ids("stop_token_ids", generation.stop_token_ids)
         self._check_ids("logit_bias", generation.sampling.logit_bias)
+        self._check_ids("banned_sequences", chain(*generation.sampling.banned_sequences))
         _check_sampling(generation.sampling)
+        if generation.sampling.grammar and not generation.stop_token_ids:
+            raise invalid("A grammar needs stop_token_ids, for its answer to end.", "grammar")
         checked = [self._check_image(i, image) for i, image in enumerate(generation.images)]
         _check_spans(generation, checked)
 
@@ -119,6 +123,11 @@ def _check_sampling(sampling: Sampling) -> None:
         raise invalid(f"top_logprobs is limited to {MAX_TOP_LOGPROBS}.", "top_logprobs")
     if not all(math.fabs(bias) <= 1e30 for bias in sampling.logit_bias.values()):
         raise invalid("logit_bias values must lie in -1e30..1e30.", "logit_bias")
+    if len(sampling.banned_sequences) > MAX_BANNED_SEQUENCES or [] in sampling.banned_sequences:
+        message = f"banned_sequences is limited to {MAX_BANNED_SEQUENCES}, none of them empty."
+        raise invalid(message, "banned_sequences")
+    if len(sampling.grammar.encode()) > MAX_GRAMMAR_BYTES:
+        raise invalid(f"grammar is limited to {MAX_GRAMMAR_BYTES} bytes.", "grammar")
 
 
 def _check_spans(generation: Generation, checked: list[CheckedImage]) -> None:

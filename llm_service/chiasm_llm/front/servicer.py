@@ -217,6 +217,7 @@ def _generation(submit: llm_pb2.Submit, payloads: list[bytes]) -> Generation:
     # Fields that are unset, or zero without being optional, keep their defaults.
     given = {field.name: value for field, value in submit.sampling.ListFields()}
     given["logit_bias"] = dict(submit.sampling.logit_bias)
+    given["banned_sequences"] = [list(banned.ids) for banned in submit.sampling.banned_sequences]
     given.setdefault("seed", secrets.randbits(64))
     return Generation(
         prompt_ids=list(submit.prompt_ids),

@@ -1,4 +1,4 @@
-"""Penalties, bias and `min_tokens`, as two sparse updates for the whole batch."""
+"""Penalties, bias and forbidden tokens, as two sparse updates for the whole batch."""
 
 from collections.abc import Iterator
 
@@ -45,6 +45,10 @@ def _terms(request: Request) -> Iterator[_Update]:
         yield list(sampling.logit_bias), list(sampling.logit_bias.values())
     if len(request.tokens) - request.prompt_tokens < sampling.min_tokens:
         yield list(request.stop_token_ids), FORBIDDEN
+    if banned := sampling.banned_sequences:
+        start = max(request.prompt_tokens, len(request.tokens) - max(map(len, banned)))
+        tail = list(request.tokens[start:])
+        yield [ids[-1] for ids in banned if ids[:-1] == tail[len(tail) + 1 - len(ids) :]], FORBIDDEN
 
 
 def _gather(updates: list[tuple[int, _Update]], logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,9 @@ from torch import Tensor
 from chiasm.checkpoint import Checkpoint
 from chiasm.generation import Logprobs
 from chiasm.limits import MAX_TOP_LOGPROBS
+from chiasm.tokenizer import load_tokenizer
 from chiasm_kernels import Kernels
+from chiasm_llm.rank.grammars import Grammars
 from chiasm_llm.rank.penalties import apply_penalties
 from chiasm_llm.rank.transfer import upload
 from chiasm_llm.scheduling.step import Step
@@ -42,12 +44,13 @@ class Draws:
 
 class Sampler:
     def __init__(self, checkpoint: Checkpoint, vocab: int, kernels: Kernels) -> None:
+        self.grammars = Grammars(load_tokenizer(checkpoint), vocab)
         self._kernels = kernels
 
     def draw(self, step: Step, logits: Tensor) -> Draws:
-        """Call it once every earlier step is complete: penalties count the tokens they drew."""
+        """Call it once every earlier step is complete: penalties and grammars read their draws."""
         settings: list[float] = []
-        seeds, positions, wanted = [], [], {}
+        seeds, positions, guided, wanted = [], [], [], {}
         for row, chunk in enumerate(step.chunks):
             sampling = chunk.request.sampling
             warm = chunk.draws and sampling.temperature >= _COLDEST
@@ -61,12 +64,16 @@ class Sampler:
             positions.append(chunk.start + chunk.count - chunk.request.prompt_tokens if warm else 0)
             if chunk.draws and sampling.top_logprobs is not None:
                 wanted[row] = sampling.top_logprobs
+            if sampling.grammar and chunk.draws and not chunk.request.ended:
+                guided.append(row)
 
         device = logits.device
         if wanted:
             rows = upload(np.array(list(wanted)), device)
             unadjusted = logits[rows].log_softmax(-1)
         apply_penalties(step, logits)
+        if guided:
+            self.grammars.apply(step, guided, logits)
         tokens = self._kernels.sample(
             logits,
             upload(np.array(settings, np.float32).reshape(-1, 4), device),
