@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import logging
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from typing import Any
 
 import uvloop
@@ -44,8 +45,17 @@ def become(title: str, level: LogLevel) -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # A worker thread keeps the event loop from the GIL for this long at most.
     sys.setswitchinterval(0.0005)
+    _keep_freed_memory()
     if parent := os.environ.pop(_PARENT_VARIABLE, None):
         threading.Thread(target=_exit_with_parent, args=(int(parent),), daemon=True).start()
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each buffer of megabytes to the kernel, and the next one faults in anew."""
+    with contextlib.suppress(AttributeError):  # another C library
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 128 << 20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 def _exit_with_parent(parent: int) -> None:
@@ -61,7 +71,12 @@ def freeze_heap() -> None:
 
 
 def spawn(
-    module: str, arguments: Sequence[str], *, pass_fds: Sequence[int] = (), own_group: bool = True
+    module: str,
+    arguments: Sequence[str],
+    *,
+    env: Mapping[str, str] | None = None,
+    pass_fds: Sequence[int] = (),
+    own_group: bool = True,
 ) -> subprocess.Popen[bytes]:
     """Starts `python -m module`, which exits when this process does.
 
@@ -69,7 +84,7 @@ def spawn(
     """
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
-        env={**os.environ, _PARENT_VARIABLE: str(os.getpid())},
+        env={**os.environ, **(env or {}), _PARENT_VARIABLE: str(os.getpid())},
         stdin=subprocess.DEVNULL,
         stdout=2,  # the parent's standard output carries answers alone
         pass_fds=pass_fds,

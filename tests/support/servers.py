@@ -91,6 +91,8 @@ class Gateway(Process):
     def __init__(self, module, *arguments, env=None):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
+        if not any(str(argument).startswith("--grpc-port") for argument in arguments):
+            arguments += ("--grpc-port=0",)
         super().__init__(module, *arguments, f"--port={self.port}", env=env)
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
