@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 BLOCK_TOKENS = 64
-PREFILL_TILE_TOKENS = 128
+PREFILL_TILE_TOKENS = 64
 MAX_SPLITS = 64
 # Decode attention is split into about this many programs: a few for each multiprocessor.
 _DECODE_PROGRAMS = 528

@@ -159,7 +159,7 @@ def prefill_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, o
     _prefill[heads, len(paging.tiles)](
         out, q, keys, values, paging.blocks, paging.tiles, q.stride(0), _scale(size),
         heads, keys.shape[1], size, _padded(size), BLOCK_TOKENS, PREFILL_TILE_TOKENS,
-        num_warps=8, num_stages=_stages(q.device, q.dtype), **chained(q.device),
+        num_stages=_prefill_stages(q.device, q.dtype), **chained(q.device),
     )  # fmt: skip
 
 
@@ -172,7 +172,7 @@ def decode_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, ou
     _decode_split[kv_heads, splits](
         parts, log_masses, q, keys, values, paging.blocks, paging.splits, q.stride(0), _scale(size),
         heads, kv_heads, size, _padded(size), BLOCK_TOKENS, _padded(heads // kv_heads),
-        num_warps=4, num_stages=_stages(q.device, q.dtype), **chained(q.device),
+        num_stages=2, **chained(q.device),
     )  # fmt: skip
     # A few sequences have many splits each, and many sequences have few.
     block_splits, block_heads = (MAX_SPLITS, 1) if len(paging.decodes) <= 8 else (4, 8)
@@ -192,9 +192,9 @@ def _padded(size: int) -> int:
 
 
 @functools.cache
-def _stages(device: torch.device, dtype: torch.dtype) -> int:
+def _prefill_stages(device: torch.device, dtype: torch.dtype) -> int:
     """Loading blocks ahead takes shared memory that only data-centre cards have."""
     if device.type != "cuda" or dtype == torch.float32:
         return 1
     shared_bytes = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
-    return 3 if shared_bytes >= 160 << 10 else 1
+    return 5 if shared_bytes >= 160 << 10 else 1

@@ -12,12 +12,13 @@ from chiasm_kernels.triton_ops.pointwise import silu_mul
 
 @triton.jit
 def _weights(starts, columns, IN: tl.constexpr):
-    return tl.load(starts + columns, columns < IN, 0.0, eviction_policy="evict_first")
+    weights = tl.load(starts + columns, columns < IN, 0.0, eviction_policy="evict_first")
+    return weights.to(tl.float32)
 
 
 @triton.jit
 def _matvec(
-    out, x, weight, bias,
+    out, x, weight, scales, bias,
     OUT: tl.constexpr, IN: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -39,37 +40,53 @@ def _matvec(
         if GATED:
             up += value * _weights(starts + OUT * IN, start + columns, IN)
     result = tl.sum(total, 1)
+    if scales is not None:
+        result *= tl.load(scales + rows, rows < OUT)
     if bias is not None:
         result += tl.load(bias + rows, rows < OUT)
     if GATED:
         result *= tl.sigmoid(result) * tl.sum(up, 1)
+        if scales is not None:
+            result *= tl.load(scales + OUT + rows, rows < OUT)
     tl.store(out + rows, result, rows < OUT)
 
 
-def _launch(
-    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, gated: bool
+def matvec(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    scales: Tensor | None = None,
+    bias: Tensor | None = None,
+    gated: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
+    """`x` is one token. `scales` multiply the rows of `weight`."""
     assert x.is_contiguous() and weight.is_contiguous()
     size_out, size_in = len(weight) // (2 if gated else 1), weight.shape[1]
-    out = x.new_empty(1, size_out, dtype=dtype)
-    rows, block = 2, min(1024, triton.next_power_of_2(size_in))
+    out = x.new_empty(1, size_out, dtype=dtype or x.dtype)
+    # Fastest is a program that asks for all of its weights at once, if they fit its registers.
+    rows, block = 2, triton.next_power_of_2(size_in) if size_in <= 4096 else 2048
     _matvec[(triton.cdiv(size_out, rows),)](
-        out, x, weight, bias, size_out, size_in, gated, rows, block, **chained(x.device)
-    )
+        out, x, weight, scales, bias, size_out, size_in, gated, rows, block,
+        num_warps=8 if block > 1024 else 4, **chained(x.device),
+    )  # fmt: skip
     return out
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _launch(x, weight, bias, x.dtype, False) if len(x) == 1 else F.linear(x, weight, bias)
+    return matvec(x, weight, bias=bias) if len(x) == 1 else F.linear(x, weight, bias)
 
 
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return _launch(x, weight, None, x.dtype, True) if len(x) == 1 else silu_mul(F.linear(x, weight))
+    return matvec(x, weight, gated=True) if len(x) == 1 else silu_mul(F.linear(x, weight))
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
     if len(x) == 1:
-        return _launch(x, weight, None, torch.float32, False)
-    if x.is_cuda and x.dtype != torch.float32:
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
-    return F.linear(x, weight).float()
+        return matvec(x, weight, dtype=torch.float32)
+    if not x.is_cuda or x.dtype == torch.float32:
+        return F.linear(x, weight).float()
+    # cuBLAS takes twice as long over a vocabulary that is not a multiple of 8.
+    parts = weight.tensor_split([len(weight) // 8 * 8])
+    logits = [torch.mm(x, part.T, out_dtype=torch.float32) for part in parts if len(part)]
+    return logits[0] if len(logits) == 1 else torch.cat(logits, 1)

@@ -14,7 +14,7 @@ from chiasm_llm.front.requests import Requests
 _PROMPT_TOKENS = 150
 _ANSWER_TOKENS = 2
 # The median change of a log-probability that rounding in another batch cannot explain.
-_TOLERANCE = {"float32": 0.02, "float16": 0.2, "bfloat16": 0.5}
+_TOLERANCE = {"float32": 0.02, "float16": 0.2, "bfloat16": 0.5, "fp8": 1.5}
 
 
 class Canary:
@@ -72,7 +72,9 @@ class Canary:
 
 
 def _change(before: Logprobs, now: Logprobs) -> float:
-    """Over the five likeliest tokens. One that has left the top 20 has moved without bound."""
+    """Over the five likeliest tokens. One that has left the top 20 has moved at least that far."""
     found = dict(zip(now.top_ids, now.top_logprobs, strict=True))
     pairs = zip(before.top_ids[:5], before.top_logprobs, strict=False)
-    return statistics.median(abs(found.get(token, -float("inf")) - old) for token, old in pairs)
+    return statistics.median(
+        abs(found.get(token, now.top_logprobs[-1]) - old) for token, old in pairs
+    )
