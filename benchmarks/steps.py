@@ -70,8 +70,10 @@ def main(model):
 
     tower = TowerRunner(Tower(spec.vision, spec.decoder.hidden, weights, kernels), graphs=True)
     tiles = list(torch.randint_like(tower.blank.expand(tower.max_tiles, -1, -1, -1), 256))
-    print({n: round(replay_ms(partial(tower.run, tiles[:n])), 2) for n in range(1, len(tiles) + 1)})
-    report("9 tiles", partial(tower.run, tiles[:9]))
+    print(
+        {n: round(replay_ms(partial(tower.launch, tiles[:n])), 2) for n in range(1, len(tiles) + 1)}
+    )
+    report(f"{len(tiles)} tiles", partial(tower.launch, tiles))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,17 @@
 """The thread that gathers waiting tiles, of any requests, into batches for the runner."""
 
 import asyncio
+import math
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from chiasm.errors import ChiasmError, FatalError
-from chiasm_encoder.runner import Rows, Runner
+from chiasm_encoder.runner import Launched, Rows, Runner
 
 Job = tuple[Tensor, "asyncio.Future[Rows | ChiasmError]"]
 
@@ -20,6 +22,7 @@ class Batcher:
         self._runner = runner
         self._stall_timeout_s = stall_timeout_s
         self._queue: queue.SimpleQueue[Sequence[Job]] = queue.SimpleQueue()
+        self._waiting: list[Job] = []
         self._busy = False
         self._failure: Exception | None = None
 
@@ -49,26 +52,36 @@ class Batcher:
                 )
 
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
-        waiting: list[Job] = []
+        """On a GPU the next batch is launched before the last one's rows are handed out."""
+        runner = self._runner
+        launched: deque[tuple[list[Job], Launched]] = deque()
         try:
-            self._runner.attach()
+            runner.attach()
             while True:
-                while not waiting or not self._queue.empty():
-                    waiting += self._queue.get()
-                waiting = [job for job in waiting if not job[1].done()]
-                size = self._runner.max_tiles
-                batch, waiting = waiting[:size], waiting[size:]
+                self._busy = bool(launched)
+                batch = self._next_batch(wait=not launched)
+                self._busy = True
                 if batch:
-                    self._busy = True
-                    results = self._runner.run([pixels for pixels, _ in batch])
-                    self._busy = False
-                    self.tiles_encoded += len(batch)
-                    loop.call_soon_threadsafe(_deliver, batch, results)
+                    launched.append((batch, runner.launch([pixels for pixels, _ in batch])))
+                if len(launched) > (runner.asynchronous and bool(batch)):
+                    batch, done = launched.popleft()
+                    for (_, future), result in zip(batch, runner.collect(done), strict=True):
+                        self.tiles_encoded += 1
+                        loop.call_soon_threadsafe(_deliver, future, result)
         except Exception as error:
             self._failure = error
 
+    def _next_batch(self, *, wait: bool) -> list[Job]:
+        waiting = self._waiting
+        while (wait and not waiting) or not self._queue.empty():
+            waiting += self._queue.get()
+        waiting = [job for job in waiting if not job[1].done()]
+        # Equal parts: nine tiles go as five and four, not as eight and one.
+        size = math.ceil(len(waiting) / (math.ceil(len(waiting) / self._runner.max_tiles) or 1))
+        batch, self._waiting = waiting[:size], waiting[size:]
+        return batch
 
-def _deliver(batch: list[Job], results: list[Rows | ChiasmError]) -> None:
-    for (_, future), result in zip(batch, results, strict=True):
-        if not future.done():
-            future.set_result(result)
+
+def _deliver(future: "asyncio.Future[Rows | ChiasmError]", result: Rows | ChiasmError) -> None:
+    if not future.done():
+        future.set_result(result)

@@ -1,7 +1,7 @@
 """Runs batches of tiles through the tower, and checks what comes out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,8 +23,16 @@ _FLOAT16_MAX = torch.finfo(torch.float16).max
 class _Outputs:
     features: Tensor
     halved: Tensor
-    # [2, tiles]: the largest magnitude after the tower, and after the projector.
+    # [tiles, 2]: the largest magnitude after the tower, and after the projector.
     peaks: Tensor
+
+
+@dataclass(frozen=True)
+class Launched:
+    """A batch whose `halved` and `peaks` are on their way to the host until `event`."""
+
+    outputs: _Outputs
+    event: torch.cuda.Event | None
 
 
 class Runner:
@@ -32,9 +40,9 @@ class Runner:
 
     def __init__(self, tower: Tower, *, graphs: bool) -> None:
         self._tower = tower
-        self._on_gpu = tower.device.type == "cuda"
-        # A CPU gains nothing from larger batches, and one tile at a time streams soonest.
-        self.max_tiles = 16 if self._on_gpu else 1
+        self.asynchronous = tower.device.type == "cuda"
+        # Larger batches are hardly faster per tile, and their first rows would reach prefill later.
+        self.max_tiles = 8 if self.asynchronous else 1
         # Grows while a batch makes progress; the watchdog reads it.
         self.progress = 0
         px = tower.spec.tile_px
@@ -50,33 +58,41 @@ class Runner:
         open_device(str(self._tower.device))
 
     @torch.inference_mode()
-    def run(self, tiles: Sequence[Tensor]) -> list[Rows | ChiasmError]:
+    def launch(self, tiles: Sequence[Tensor]) -> Launched:
         torch.stack(list(tiles), out=self._pixels[: len(tiles)])
         if len(tiles) in self._graphs:
             graph, outputs = self._graphs[len(tiles)]
             graph.replay()
         else:
             outputs = self._forward(len(tiles))
-        # On a GPU each tile gets a pinned buffer of its own, which torch recycles.
-        halved = [rows.to("cpu", non_blocking=True) for rows in outputs.halved]
-        results: list[Rows | ChiasmError] = []
-        for index, (after_tower, after_projector) in enumerate(outputs.peaks.T.tolist()):
-            if not math.isfinite(after_tower):
-                results.append(self._fault("vision tower"))
-            elif not math.isfinite(after_projector):
-                results.append(self._fault("projector"))
-            elif after_projector > _FLOAT16_MAX:
-                results.append(outputs.features[index].float().cpu().numpy())
-            else:
-                results.append(halved[index].numpy())
+        # The next replay overwrites a graph's outputs, so each is copied.
+        halved, peaks = (x.to("cpu", non_blocking=True) for x in (outputs.halved, outputs.peaks))
+        outputs = _Outputs(outputs.features.clone(), halved, peaks)
+        event = torch.cuda.current_stream().record_event() if self.asynchronous else None
+        return Launched(outputs, event)
+
+    def collect(self, launched: Launched) -> Iterator[Rows | ChiasmError]:
+        """Waits for the batch, and yields each tile's result."""
+        if launched.event is not None:
+            launched.event.synchronize()
         self.progress += 1
-        return results
+        outputs = launched.outputs
+        for index, (after_tower, after_projector) in enumerate(outputs.peaks.tolist()):
+            if not math.isfinite(after_tower):
+                yield self._fault("vision tower")
+            elif not math.isfinite(after_projector):
+                yield self._fault("projector")
+            elif after_projector > _FLOAT16_MAX:
+                yield outputs.features[index].float().cpu().numpy()
+            else:
+                # Pinning new memory takes milliseconds, so the cache must not keep this buffer.
+                yield outputs.halved[index].numpy().copy()
 
     def _forward(self, tiles: int) -> _Outputs:
         tower = self._tower
         patches = tower.transform(tower.embed(self._pixels[:tiles]), self._advance)
         features = tower.project(patches)
-        peaks = torch.stack([x.abs().amax((1, 2)).float() for x in (patches, features)])
+        peaks = torch.stack([x.abs().amax((1, 2)).float() for x in (patches, features)], 1)
         return _Outputs(features, features.half(), peaks)
 
     def _advance(self) -> None:
@@ -93,7 +109,7 @@ class Runner:
     @torch.inference_mode()
     def _warm_up(self, graphs: bool) -> None:
         """Sees every batch size once, because cuDNN plans each shape on first use."""
-        if self._on_gpu:
+        if self.asynchronous:
             pool = torch.cuda.graph_pool_handle()
             for tiles in range(self.max_tiles, 0, -1):
                 self._forward(tiles)
@@ -101,6 +117,9 @@ class Runner:
                     graph = torch.cuda.CUDAGraph()
                     with torch.cuda.graph(graph, pool):
                         self._graphs[tiles] = (graph, self._forward(tiles))
-        (result,) = self.run([self.blank])
+            # Two batches at once, as in service, which pins the buffers for both.
+            for tiles in range(1, self.max_tiles + 1):
+                list(self.collect([self.launch([self.blank] * tiles) for _ in range(2)][-1]))
+        (result,) = self.collect(self.launch([self.blank]))
         if isinstance(result, ChiasmError):
             raise FatalError(f"The encoder failed its self-test on a grey tile: {result}")
