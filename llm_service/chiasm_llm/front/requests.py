@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from chiasm.errors import ChiasmError, Code, internal
+from chiasm.errors import ChiasmError, Code, internal, invalid
 from chiasm.generation import Prefill, Token
 from chiasm.options import CommonOptions, LlmOptions
 from chiasm_llm.front.fetcher import Fetcher
 from chiasm_llm.front.intake import CheckedImage
-from chiasm_llm.messages import Abort, Admitted, Fetch, Load, Report, Submit, ToRank
+from chiasm_llm.messages import Abort, Admitted, Fetch, Load, Refused, Report, Submit, ToRank
 
 log = logging.getLogger(__name__)
 
@@ -115,6 +115,8 @@ class Requests:
                 task = asyncio.ensure_future(self._fetch(live, notice))
                 live.fetches.add(task)
                 task.add_done_callback(live.fetches.discard)
+            elif isinstance(notice, Refused):
+                self.fail(live, invalid(notice.message))
             elif not isinstance(notice, Admitted):
                 self._drop_fetches(live)
             elif live.admitted is None:

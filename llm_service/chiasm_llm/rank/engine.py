@@ -75,7 +75,12 @@ class Engine:
         self._report(self._scheduler.complete(step, *draws.read()))
 
     def _listen(self, timeout_s: float | None) -> None:
+        grammars = self._sampler.grammars
+        if timeout_s is None and grammars.compiling:
+            timeout_s = _POLL_S
         messages = self._link.receive(timeout_s)
+        if messages or grammars.compiling:
+            messages = grammars.gate(messages)
         for message in messages:
             if isinstance(message, Submit):
                 self._scheduler.add(message)
@@ -89,6 +94,7 @@ class Engine:
     def _report(self, outputs: list[tuple[int, Token | None]]) -> None:
         self._scheduler.admit()
         notices, load = self._scheduler.take_notices(), self._scheduler.load()
+        notices += self._sampler.grammars.take_refusals()
         if notices or outputs or load != self._reported:
             self._link.send(Report(notices, outputs, load))
             self._reported = load
