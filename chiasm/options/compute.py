@@ -14,6 +14,10 @@ class DType(StrEnum):
     FLOAT32 = "float32"
 
 
+class Quantization(StrEnum):
+    FP8 = "fp8"
+
+
 @dataclass(frozen=True)
 class ComputeOptions:
     device: Annotated[

@@ -22,9 +22,15 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", [*vars(Kernels()), "silu_mul"])
+@pytest.mark.parametrize("name", sorted({*vars(Kernels()), "silu_mul"} - {"fp8_linear"}))
 def test_kernel_equals_its_twin(name, dtype):
     assert check_kernel(name, Probes(DEVICE, dtype)) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_fp8_equals_its_twin(dtype):
+    assert check_kernel("fp8_linear", Probes(DEVICE, dtype)) is None
 
 
 @pytest.mark.parametrize("heads, kv_heads, head_size", [(7, 1, 128), (2, 2, 96), (18, 1, 32)])
