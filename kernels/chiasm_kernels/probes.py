@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from chiasm_kernels.packing import GROUP, Packed
 from chiasm_kernels.paging import BLOCK_TOKENS, Paging, plan_attention
 
 Operation = Callable[..., Tensor]
@@ -51,6 +52,19 @@ class Probes:
 
     def gated_linear(self, operation: Operation) -> list[Tensor]:
         return [operation(*self._product(rows, 66)) for rows in (1, 3)]
+
+    def packed_linear(self, operation: Operation) -> list[Tensor]:
+        groups = -(-self.hidden // GROUP)
+        levels, zeros = (
+            (8 + 4 * self._normal(1, 66, width)).clamp(0, 15).int()
+            for width in (groups * GROUP, groups)
+        )
+        weight = Packed.of(levels, zeros, self._normal(2, 66, groups) * self.hidden**-0.5 / 4)
+        results = []
+        for tokens in (1, 3, 300):
+            x = self._normal(0, tokens, groups * GROUP)
+            results += [operation(x, weight, self._normal(3, 66)), operation(x, weight, gated=True)]
+        return results
 
     def logits(self, operation: Operation) -> list[Tensor]:
         return [operation(*self._product(rows, 33)) for rows in (1, 3)]

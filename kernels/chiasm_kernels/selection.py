@@ -19,6 +19,7 @@ class Kernels:
         self.gated_linear = twins.gated_linear
         self.linear = twins.linear
         self.logits = twins.logits
+        self.packed_linear = twins.packed_linear
         self.prefill_attention = twins.prefill_attention
         self.resize = twins.resize
         self.rope_and_store = twins.rope_and_store

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from chiasm_kernels.packing import Packed
 from chiasm_kernels.paging import BLOCK_TOKENS, Paging
 
 FILTER_SUPPORT = {"bilinear": 1.0, "bicubic": 2.0, "lanczos": 3.0}
@@ -60,6 +61,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
     """`weight` holds the gate's rows, then the up projection's."""
     return silu_mul(F.linear(x, weight))
+
+
+def packed_linear(
+    x: Tensor, weight: Packed, bias: Tensor | None = None, *, gated: bool = False
+) -> Tensor:
+    """`linear`, or `gated_linear`, with 4-bit weights."""
+    out = F.linear(x, weight.unpack(x.dtype), bias)
+    return silu_mul(out) if gated else out
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:

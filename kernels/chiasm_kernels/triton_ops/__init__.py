@@ -5,6 +5,7 @@ Sizes that change between calls are never specialised on, so that nothing compil
 
 from chiasm_kernels.triton_ops.attention import decode_attention, prefill_attention
 from chiasm_kernels.triton_ops.matvec import gated_linear, linear, logits
+from chiasm_kernels.triton_ops.packed import packed_linear
 from chiasm_kernels.triton_ops.pointwise import add_norm, embed, silu_mul
 from chiasm_kernels.triton_ops.resample import resize
 from chiasm_kernels.triton_ops.rope import rope_and_store
@@ -17,6 +18,7 @@ __all__ = [
     "gated_linear",
     "linear",
     "logits",
+    "packed_linear",
     "prefill_attention",
     "resize",
     "rope_and_store",
