@@ -70,9 +70,8 @@ def main(model):
 
     tower = TowerRunner(Tower(spec.vision, spec.decoder.hidden, weights, kernels), graphs=True)
     tiles = list(torch.randint_like(tower.blank.expand(tower.max_tiles, -1, -1, -1), 256))
-    print(
-        {n: round(replay_ms(partial(tower.launch, tiles[:n])), 2) for n in range(1, len(tiles) + 1)}
-    )
+    for count in range(1, len(tiles)):
+        print(f"{count} tiles: {replay_ms(partial(tower.launch, tiles[:count])):.2f} ms")
     report(f"{len(tiles)} tiles", partial(tower.launch, tiles))
 
 

@@ -51,6 +51,9 @@ class EncoderOptions:
 @dataclass(frozen=True)
 class LlmOptions:
     tp: Annotated[int, option("LLM", "Tensor-parallel ranks.", min=1)] = 1
+    quantization: Annotated[
+        Quantization | None, option("LLM", "Round the decoder's linear layers while loading.")
+    ] = None
     session_len: Annotated[
         int | None,
         option("LLM", "The most tokens in a prompt and its answer. Default: the model's.", min=2),

@@ -5,11 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chiasm_kernels.fp8 import FP8_MAX
 from chiasm_kernels.triton_ops.chaining import await_inputs, chained
 from chiasm_kernels.triton_ops.matvec import matvec
 from chiasm_kernels.triton_ops.pointwise import silu_mul
-
-_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 
 @triton.jit
@@ -21,9 +20,9 @@ def _quantize(
     row, columns = tl.program_id(0), tl.arange(0, PADDED)
     at = row.to(tl.int64) * WIDTH + columns
     values = tl.load(x + at, columns < WIDTH, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values)), 1e-12) / LARGEST
+    scale = tl.maximum(tl.max(tl.abs(values)), 1e-12) * (1.0 / LARGEST)
     tl.store(scales + row, scale)
-    tl.store(out + at, (values * (1.0 / scale)).to(out.dtype.element_ty), columns < WIDTH)
+    tl.store(out + at, (values * tl.div_rn(1.0, scale)).to(out.dtype.element_ty), columns < WIDTH)
 
 
 def fp8_linear(
@@ -36,7 +35,7 @@ def fp8_linear(
     rounded = torch.empty_like(x, dtype=weight.dtype)
     row_scales = x.new_empty(rows, 1, dtype=torch.float32)
     _quantize[(rows,)](
-        rounded, row_scales, x, width, padded, _FP8_MAX,
+        rounded, row_scales, x, width, padded, FP8_MAX,
         num_warps=min(max(padded // 1024, 1), 16), **chained(x.device),
     )  # fmt: skip
     out = torch._scaled_mm(

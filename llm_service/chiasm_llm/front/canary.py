@@ -75,6 +75,5 @@ def _change(before: Logprobs, now: Logprobs) -> float:
     """Over the five likeliest tokens. One that has left the top 20 has moved at least that far."""
     found = dict(zip(now.top_ids, now.top_logprobs, strict=True))
     pairs = zip(before.top_ids[:5], before.top_logprobs, strict=False)
-    return statistics.median(
-        abs(found.get(token, now.top_logprobs[-1]) - old) for token, old in pairs
-    )
+    last = now.top_logprobs[-1]
+    return statistics.median(abs(found.get(token, last) - old) for token, old in pairs)
