@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,12 @@ from chiasm.errors import FatalError
 
 log = logging.getLogger(__name__)
 
-_SMALL_FILES = ["*.json", "*.jinja"]
-_INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
+# Set by the launcher, so that a service it restarts cannot get a newer revision than the others.
+FOLDER_VARIABLE = "_CHIASM_CHECKPOINT_FOLDER"
+
+_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+# The preferred format comes first. Each is one file, or the shards that NAME.index.json lists.
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,9 @@ class Checkpoint:
     def open(cls, model: str) -> "Checkpoint":
         """Finds the configs and the tokenizer. Weights wait for `fetch_weights`."""
         path = Path(model).expanduser()
-        if path.is_dir():
+        if folder := os.environ.get(FOLDER_VARIABLE):
+            checkpoint = cls(model, Path(folder))
+        elif path.is_dir():
             checkpoint = cls(model, path.resolve())
         elif path.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise FatalError(f"{model} is not a folder. MODEL is a checkpoint folder or a hub id.")
@@ -78,15 +84,22 @@ class Checkpoint:
 
     def fetch_weights(self) -> list[Path]:
         """The weight files, downloaded first if this is a hub model that lacks them."""
-        names = sorted(set(self.json(_INDEX).get("weight_map", {}).values())) or [_SINGLE]
-        files = [self.folder / name for name in names]
-        if not all(map(Path.is_file, files)) and not Path(self.name).expanduser().is_dir():
+        formats = [self._weight_files(name) for name in _WEIGHT_FILES]
+        for files in formats:
+            if all(map(Path.is_file, files)):
+                return files
+        if self.folder.parent.name == "snapshots" and not Path(self.name).expanduser().is_dir():
             log.info("downloading the weights of %s", self.name)
-            _download(self.name, names, revision=self.folder.name)
-        for file in files:
-            if not file.is_file():
-                raise FatalError(f"{self.name} lacks its weight file {file.name}.")
-        return files
+            for files in formats:
+                _download(self.name, [file.name for file in files], revision=self.folder.name)
+                if all(map(Path.is_file, files)):
+                    return files
+        missing = next(file for file in max(formats, key=len) if not file.is_file())
+        raise FatalError(f"{self.name} lacks its weight file {missing.name}.")
+
+    def _weight_files(self, name: str) -> list[Path]:
+        shards = set(self.json(f"{name}.index.json").get("weight_map", {}).values())
+        return [self.folder / shard for shard in sorted(shards) or [name]]
 
     def identity(self, *, weights: bool) -> Identity:
         config = json.dumps(self.json("config.json"), sort_keys=True)

@@ -1,19 +1,26 @@
 """Reads tensors, or slices of them, from a checkpoint's weight files."""
 
 import logging
+import pickle
 import time
+import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import FatalError
 from chiasm.models import ModelSpec
+from chiasm.models.shapes import Shape, stored_shapes
 
 log = logging.getLogger(__name__)
+
+# Buffers that older transformers saved, and an alias of Phi-3-vision's embedding.
+_NOT_WEIGHTS = ("rotary_emb.inv_freq", "embeddings.position_ids", "embed_tokens.wte.weight")
+_PACKED = (".qweight", ".qzeros")
 
 
 class Weights:
@@ -25,47 +32,53 @@ class Weights:
         self.device = device
         self.dtype = dtype
         self._model = checkpoint.name
+        self._shapes = stored_shapes(spec)
         self._stored: dict[str, tuple[Path, str]] = {}
-        self._open: tuple[Path, Any] | None = None
+        self._path: Path | None = None
+        self._mapped: dict[str, Tensor] = {}
         for path in checkpoint.fetch_weights():
-            for name in self._file(path).keys():  # noqa: SIM118 (not a dict)
-                self._stored[spec.canonical_name(name)] = (path, name)
-        required, optional = spec.tensor_names()
-        self._refuse("lacks", required - self._stored.keys())
-        self._refuse("has unexpected", self._stored.keys() - required - optional)
+            for stored, tensor in self._file(path).items():
+                if not stored.endswith(_NOT_WEIGHTS):
+                    name = spec.canonical_name(stored)
+                    self._check(stored, tensor, self._shapes.get(name))
+                    self._stored[name] = (path, stored)
+        optional = {spec.decoder.tensors["head"]} if spec.decoder.may_tie_head else set()
+        self._refuse("lacks", self._shapes.keys() - optional - self._stored.keys())
+        self._refuse("has unexpected", self._stored.keys() - self._shapes.keys())
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
-    def read(
-        self, name: str, shape: tuple[int, ...], part: range | None = None, axis: int = 0
-    ) -> torch.Tensor:
-        """The tensor, or its `part` along `axis`, on the device and in the dtype."""
-        path, stored_name = self._stored[name]
-        stored = self._file(path).get_slice(stored_name)
-        if tuple(stored.get_shape()) != shape:
+    def read(self, name: str, *part: range) -> Tensor:
+        """The tensor on the device, cut to a range of each leading axis. Floats take the dtype."""
+        return self.read_as_stored(name, *part).to(self.dtype)
+
+    def read_as_stored(self, name: str, *part: range) -> Tensor:
+        path, stored = self._stored[name]
+        tensor = self._file(path)[stored].reshape(self._shapes[name])
+        tensor = tensor[tuple(slice(axis.start, axis.stop) for axis in part)]
+        # The copy lets go of the file's mapping.
+        return tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
+
+    def _file(self, path: Path) -> dict[str, Tensor]:
+        """Keeps one file mapped at a time, so that host memory stays near one shard."""
+        if path != self._path:
+            self._mapped = {}
+            self._path, self._mapped = path, _map(path)
+        return self._mapped
+
+    def _check(self, stored: str, tensor: Tensor, shape: Shape | None) -> None:
+        if shape is None:
+            return
+        # Layouts differ in the axes of length one that they put in front.
+        if tensor.shape != (1,) * (tensor.ndim - len(shape)) + shape:
             raise FatalError(
-                f"In {self._model}, tensor {stored_name} has shape {stored.get_shape()}, but "
+                f"In {self._model}, tensor {stored} has shape {list(tensor.shape)}, but "
                 f"config.json implies {list(shape)}."
             )
-        index = slice(None) if part is None else slice(part.start, part.stop)
-        tensor: torch.Tensor = stored[(slice(None),) * axis + (index,)]
-        if not tensor.is_floating_point():
-            raise FatalError(f"In {self._model}, tensor {stored_name} is {tensor.dtype}.")
-        # The copy lets go of the file's mapping.
-        return tensor.to(self.device, copy=True).to(self.dtype).contiguous()
-
-    def _file(self, path: Path) -> Any:
-        """Keeps one file mapped at a time, so that host memory stays near one shard."""
-        if self._open is None or self._open[0] != path:
-            try:
-                self._open = (path, safe_open(path, "pt"))
-            except (SafetensorError, OSError) as error:
-                raise FatalError(
-                    f"{path} ({path.stat().st_size} bytes) is truncated or corrupt: {error}. "
-                    "Delete it and download it again."
-                ) from None
-        return self._open[1]
+        plain = tensor.is_floating_point() and tensor.itemsize > 1
+        if not (tensor.dtype == torch.int32 if stored.endswith(_PACKED) else plain):
+            raise FatalError(f"In {self._model}, tensor {stored} is {tensor.dtype}.")
 
     def _refuse(self, verb: str, names: Iterable[str]) -> None:
         if listed := sorted(names):
@@ -74,6 +87,28 @@ class Weights:
                 f"{self._model} {verb} tensors: {', '.join(listed[:3])}{more}. Its weights do not "
                 "match its config.json."
             )
+
+
+def _map(path: Path) -> dict[str, Tensor]:
+    """A file's tensors, whose bytes are read only when they are used."""
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        # Files from before torch 1.6 are not archives, and cannot be mapped.
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        content = None
+    except (SafetensorError, EOFError, OSError, RuntimeError) as error:
+        raise FatalError(
+            f"{path} ({path.stat().st_size} bytes) is truncated or corrupt: {error}. "
+            "Delete it and download it again."
+        ) from None
+    if not isinstance(content, dict) or not all(map(torch.is_tensor, content.values())):
+        raise FatalError(
+            f"{path} holds something other than named tensors, which Chiasm never unpickles."
+        )
+    return {name: tensor.detach() for name, tensor in content.items()}
 
 
 def with_progress(layers: int, what: str) -> Iterator[int]:

@@ -82,10 +82,10 @@ def _scale(width: int, height: int, longest_px: int) -> tuple[int, int]:
 def describe(checkpoint: Checkpoint, config: Config) -> ModelSpec:
     return ModelSpec(
         decoder=describe_decoder(
-            {"model_type": "llama"} | config["text_config"],
+            {"model_type": "llama"}
+            | config["text_config"]
+            | {"tie_word_embeddings": config.get("tie_word_embeddings", False)},
             body="model.text_model.",
-            head="lm_head",
-            may_tie_head=config.get("tie_word_embeddings", False),
         ),
         vision=_describe_vision(config, image_processor(checkpoint)),
         placeholder=_PLACEHOLDER,

@@ -18,7 +18,8 @@ from chiasm.models.decoders import describe_decoder
 from chiasm.models.spec import ModelSpec, VisionSpec, module
 from chiasm.models.tiling import TilePlan
 
-_PLACEHOLDER = "<IMG_CONTEXT>"
+PLACEHOLDER = "<IMG_CONTEXT>"
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _TOWER_DEFAULTS: Config = {
     "hidden_size": 1024,
     "num_hidden_layers": 24,
@@ -42,6 +43,7 @@ class InternVLTiler:
     rows_per_tile: int
     min_tiles: int
     max_tiles: int
+    thumbnail: bool = True
 
     def plan(self, width: int, height: int, max_tiles: int) -> TilePlan:
         most = max_tiles or self.max_tiles
@@ -54,10 +56,11 @@ class InternVLTiler:
                 best, least_error = (columns, rows), error
         columns, rows = best
         canvas = (columns * self.tile_px, rows * self.tile_px)
-        return TilePlan(columns, rows, (canvas,), None if best == (1, 1) else 0, self.rows_per_tile)
+        thumbnail_after = 0 if self.thumbnail and best != (1, 1) else None
+        return TilePlan(columns, rows, (canvas,), thumbnail_after, self.rows_per_tile)
 
     def layout(self, plan: TilePlan) -> tuple[str, list[int]]:
-        return f"<img>{_PLACEHOLDER}</img>", [plan.rows]
+        return f"<img>{PLACEHOLDER}</img>", [plan.rows]
 
 
 @functools.cache
@@ -69,14 +72,13 @@ def _grids(least: int, most: int) -> list[tuple[int, int]]:
 def describe(checkpoint: Checkpoint, config: Config) -> ModelSpec:
     return ModelSpec(
         decoder=describe_decoder(
-            {"model_type": "qwen2"} | config["text_config"],
-            body="language_model.model.",
-            head="language_model.lm_head",
-            may_tie_head=config.get("tie_word_embeddings", True),
+            {"model_type": "qwen2"}
+            | config["text_config"]
+            | {"tie_word_embeddings": config.get("tie_word_embeddings", True)},
+            prefix="language_model.",
         ),
         vision=_describe_vision(config, image_processor(checkpoint)),
-        placeholder=_PLACEHOLDER,
-        stop_tokens=("<|im_end|>",),
+        placeholder=PLACEHOLDER,
         renames=(
             ("model.language_model.", "language_model.model."),
             ("model.", ""),
@@ -102,8 +104,8 @@ def _describe_vision(config: Config, processor: Config) -> VisionSpec:
             max_tiles=processor.get("max_patches", 12),
         ),
         resize_filter=resize_filter(processor.get("resample", 3)),
-        mean=tuple(processor.get("image_mean", (0.485, 0.456, 0.406))),
-        std=tuple(processor.get("image_std", (0.229, 0.224, 0.225))),
+        mean=tuple(processor.get("image_mean", MEAN)),
+        std=tuple(processor.get("image_std", STD)),
         tile_px=tile_px,
         patch_px=patch_px,
         hidden=tower["hidden_size"],

@@ -2,6 +2,7 @@
 
 A `tensors` map takes a role to the tensor's name in the checkpoint, with `{}` for the layer's
 number. An optional part, such as a bias or a norm, exists exactly if its role is in the map.
+`shapes.py` lists the roles.
 """
 
 from collections.abc import Mapping
@@ -10,8 +11,20 @@ from typing import Literal
 
 from chiasm.models.tiling import Tiler
 
-Activation = Literal["gelu", "gelu_tanh"]
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
 Filter = Literal["bilinear", "bicubic", "lanczos"]
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    # What each frequency is divided by.
+    stretch: tuple[float, ...]
+    # Multiplies cosines and sines.
+    gain: float = 1.0
+    # A sequence longer than `switch` uses `long_stretch`, at every position.
+    switch: int | None = None
+    long_stretch: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -26,14 +39,13 @@ class DecoderSpec:
     mlp: int
     vocab: int
     norm_eps: float
-    rope_theta: float
+    rope: Rope
     max_positions: int
     # Whether the embedding stands in for an output head that is not stored.
     may_tie_head: bool
     tensors: Mapping[str, str]
-    # A sequence longer than this uses other angles at every position. They follow the first ones
-    # in the table of angles, from this row on.
-    rope_switch: int | None = None
+    # Whether the layers' matrices are stored in 4 bits.
+    awq: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,10 @@ class VisionSpec:
     # A square of `merge` patches a side becomes one feature row.
     merge: int
     tensors: Mapping[str, str]
+    # Whether a tile's squares are listed column by column.
+    by_column: bool = False
+    # Whether the thumbnail is bicubic without antialiasing or rounding, unlike any of Pillow's.
+    raw_thumbnail: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,8 +82,19 @@ class ModelSpec:
     vision: VisionSpec | None
     # The token that the chat template writes for an image, and that fills its spans.
     placeholder: str = ""
-    # Tokens that end a turn, besides those that the checkpoint's own files name.
-    stop_tokens: tuple[str, ...] = ()
+    # Tokens that end a turn if the vocabulary has them, besides those that the checkpoint names.
+    stop_tokens: tuple[str, ...] = (
+        "</s>",
+        "<|end|>",
+        "<|end_of_text|>",
+        "<|endoftext|>",
+        "<|eot_id|>",
+        "<|im_end|>",
+    )
+    # A built-in chat template, which takes the place of the checkpoint's Jinja one.
+    template: str | None = None
+    # Takes the place of that template's own default.
+    system_message: str | None = None
     # Other spellings of tensor names, as (stored prefix, prefix in the maps).
     renames: tuple[tuple[str, str], ...] = ()
 
@@ -76,18 +103,6 @@ class ModelSpec:
             if stored.startswith(old):
                 return new + stored.removeprefix(old)
         return stored
-
-    def tensor_names(self) -> tuple[set[str], set[str]]:
-        """The tensors that a checkpoint must hold, and those that it may."""
-        names = {
-            name.format(layer)
-            for part in (self.decoder, self.vision)
-            if part is not None
-            for name in part.tensors.values()
-            for layer in range(part.layers)
-        }
-        optional = {self.decoder.tensors["head"]} if self.decoder.may_tie_head else set()
-        return names - optional, optional
 
 
 def module(role: str, name: str, *, bias: bool = True) -> dict[str, str]:

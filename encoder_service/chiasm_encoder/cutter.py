@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -30,7 +31,7 @@ class Cutter:
         self._kernels = kernels
 
     def cut(self, data: bytes, plan: TilePlan, tiles: Sequence[int]) -> list[Tensor]:
-        """The numbered tiles, each uint8 [px, px, 3]. It blocks, so call it in a thread."""
+        """The numbered tiles, each [px, px, 3]. It blocks, so call it in a thread."""
         picture = images.decode(data)
         if self._device.type == "cpu":
             return self._cut(picture, plan, tiles, self._resize_on_cpu, _to_tensor)
@@ -48,10 +49,14 @@ class Cutter:
         px, stages = self._spec.tile_px, [picture]
         for width, height in plan.resizes:
             stages.append(resize(stages[-1], width, height))
-        canvas = to_tensor(stages[-1])
+        canvas = _centre_on_white(to_tensor(stages[-1]), px)
         cut = [tile for strip in canvas.split(px) for tile in strip.split(px, dim=1)]
         if plan.thumbnail_after is not None and len(cut) in tiles:
-            cut.append(to_tensor(resize(stages[plan.thumbnail_after], px, px)))
+            if self._spec.raw_thumbnail:
+                planes = canvas.permute(2, 0, 1)[None].float()
+                cut.append(F.interpolate(planes, (px, px), mode="bicubic")[0].permute(1, 2, 0))
+            else:
+                cut.append(to_tensor(resize(stages[plan.thumbnail_after], px, px)))
         return [cut[tile] for tile in tiles]
 
     def _resize_on_cpu(self, picture: Image.Image, width: int, height: int) -> Image.Image:
@@ -62,6 +67,15 @@ class Cutter:
         if len(pixels) > max(height, _TALL * pixels.shape[1]):
             pixels = resize(pixels, pixels.shape[1], height, filter)
         return resize(pixels, width, height, filter)
+
+
+def _centre_on_white(pixels: Tensor, tile_px: int) -> Tensor:
+    """Pads to whole tiles."""
+    down, across = (-size % tile_px for size in pixels.shape[:2])
+    if not (down or across):
+        return pixels
+    padding = (0, 0, across // 2, across - across // 2, down // 2, down - down // 2)
+    return F.pad(pixels, padding, value=255)
 
 
 def _to_tensor(picture: Image.Image) -> Tensor:

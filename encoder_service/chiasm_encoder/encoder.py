@@ -8,10 +8,13 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
+import numpy as np
+
 from chiasm import images
 from chiasm.errors import ChiasmError, Code, internal, invalid
 from chiasm.limits import MAX_TILES
 from chiasm.models import TilePlan, Tiler
+from chiasm.models.tiling import SEPARATORS
 from chiasm_encoder.batcher import Batcher
 from chiasm_encoder.cache import FeatureCache
 from chiasm_encoder.cutter import Cutter
@@ -45,11 +48,18 @@ class _Claim:
 
 class Encoder:
     def __init__(
-        self, tiler: Tiler, cutter: Cutter, batcher: Batcher, cache: FeatureCache, pool: Executor
+        self,
+        tiler: Tiler,
+        separators: Rows,
+        cutter: Cutter,
+        batcher: Batcher,
+        cache: FeatureCache,
+        pool: Executor,
     ) -> None:
         self.batcher = batcher
         self.cache = cache
         self._tiler = tiler
+        self._separators = separators
         self._cutter = cutter
         self._pool = pool
         self._claims: dict[_Key, _Claim] = {}
@@ -77,26 +87,29 @@ class Encoder:
         return read() if len(data) < _INLINE_HASH_BYTES else await asyncio.to_thread(read)
 
     async def encode(self, source: Source, wanted: range) -> AsyncGenerator[tuple[int, Rows]]:
-        """Yields (first row's number, rows) for each tile in turn, trimmed to the wanted rows."""
+        """Yields (first row's number, rows) for each part in turn, trimmed to the wanted rows."""
         plan = source.plan
         if not 0 <= wanted.start < wanted.stop <= plan.rows:
             raise invalid(
                 f"it has {plan.rows} rows, and rows {wanted.start}..{wanted.stop} are wanted."
             )
-        keys = {tile: (source.digest, plan, tile) for tile in plan.tiles_for(wanted)}
-        cached = {tile: self.cache.get(key) for tile, key in keys.items()}
-        claims = self._claim(source, [key for tile, key in keys.items() if cached[tile] is None])
+        parts = plan.parts_for(wanted)
+        tiles = sorted({run.tile for _, runs in parts for run in runs} - {SEPARATORS})
+        keys = {tile: (source.digest, plan, tile) for tile in tiles}
+        ready = {t: rows for t, key in keys.items() if (rows := self.cache.get(key)) is not None}
+        claims = self._claim(source, [key for tile, key in keys.items() if tile not in ready])
+        ready[SEPARATORS] = self._separators
         self._calls += 1
         self._waiting_bytes += len(source.data)
         try:
-            for tile, key in keys.items():
-                rows = cached[tile]
-                if rows is None:
-                    result = await asyncio.shield(claims[key].result)
+            for first, runs in parts:
+                for tile in {run.tile for run in runs} - ready.keys():
+                    result = await asyncio.shield(claims[keys[tile]].result)
                     if isinstance(result, ChiasmError):
                         raise ChiasmError(result.code, result.message)
-                    rows = result
-                first = tile * plan.rows_per_tile
+                    ready[tile] = result
+                pieces = [ready[run.tile][run.start : run.stop] for run in runs]
+                rows = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
                 start = max(wanted.start, first)
                 yield start, rows[start - first : wanted.stop - first]
         finally:

@@ -73,9 +73,12 @@ def _load(
         ) from None
     threads = min(8, os.cpu_count() or 1)
     pool = ThreadPoolExecutor(threads, "decode", initializer=open_device, initargs=(name,))
+    separators = tower.separators.float().cpu()
+    narrow = separators.half()
     log.info("ready")
     return Encoder(
         vision.tiler,
+        (narrow if narrow.isfinite().all() else separators).numpy(),
         Cutter(vision, device, kernels),
         Batcher(runner, compute.stall_timeout),
         FeatureCache(own.feature_cache_mib << 20),

@@ -13,6 +13,11 @@ from chiasm.weights import Weights, with_progress
 from chiasm_kernels import Kernels
 
 _PROJECTOR_NORM_EPS = 1e-5
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
 _ATTENTION_BACKENDS = [
     SDPBackend.CUDNN_ATTENTION,
     SDPBackend.FLASH_ATTENTION,
@@ -52,34 +57,36 @@ class _Reader:
     weights: Weights
     layer: int = 0
 
-    def tensor(self, role: str, *shape: int) -> Tensor:
-        return self.weights.read(self.spec.tensors[role].format(self.layer), shape)
+    def tensor(self, role: str) -> Tensor:
+        return self.weights.read(self.spec.tensors[role].format(self.layer))
 
-    def maybe(self, role: str, *shape: int) -> Tensor | None:
-        return self.tensor(role, *shape) if role in self.spec.tensors else None
+    def maybe(self, role: str) -> Tensor | None:
+        return self.tensor(role) if role in self.spec.tensors else None
 
-    def affine(self, role: str, *shape: int) -> Affine:
-        return Affine(self.tensor(role, *shape), self.maybe(f"{role}.bias", shape[0]))
+    def affine(self, role: str) -> Affine:
+        return Affine(self.tensor(role), self.maybe(f"{role}.bias"))
 
-    def maybe_affine(self, role: str, *shape: int) -> Affine | None:
-        return self.affine(role, *shape) if role in self.spec.tensors else None
+    def maybe_affine(self, role: str) -> Affine | None:
+        return self.affine(role) if role in self.spec.tensors else None
 
     def read_layer(self) -> Layer:
-        width, mlp = self.spec.hidden, self.spec.mlp
-        qkv = [self.affine(role, width, width) for role in "qkv"]
-        biases = [part.bias for part in qkv if part.bias is not None]
         return Layer(
-            attention_norm=self.affine("attention_norm", width),
-            qkv=Affine(torch.cat([p.weight for p in qkv]), torch.cat(biases) if biases else None),
-            q_norm=self.maybe("q_norm", width),
-            k_norm=self.maybe("k_norm", width),
-            out=self.affine("out", width, width),
-            attention_scale=self.maybe("attention_scale", width),
-            mlp_norm=self.affine("mlp_norm", width),
-            up=self.affine("up", mlp, width),
-            down=self.affine("down", width, mlp),
-            mlp_scale=self.maybe("mlp_scale", width),
+            attention_norm=self.affine("attention_norm"),
+            qkv=self.maybe_affine("qkv") or self._joined("q", "k", "v"),
+            q_norm=self.maybe("q_norm"),
+            k_norm=self.maybe("k_norm"),
+            out=self.affine("out"),
+            attention_scale=self.maybe("attention_scale"),
+            mlp_norm=self.affine("mlp_norm"),
+            up=self.affine("up"),
+            down=self.affine("down"),
+            mlp_scale=self.maybe("mlp_scale"),
         )
+
+    def _joined(self, *roles: str) -> Affine:
+        parts = [self.affine(role) for role in roles]
+        biases = [part.bias for part in parts if part.bias is not None]
+        return Affine(torch.cat([p.weight for p in parts]), torch.cat(biases) if biases else None)
 
 
 class Tower:
@@ -88,42 +95,49 @@ class Tower:
     def __init__(self, spec: VisionSpec, columns: int, weights: Weights, kernels: Kernels) -> None:
         self.spec = spec
         self.device, self.dtype = weights.device, weights.dtype
+        self.pixel_dtype = torch.float32 if spec.raw_thumbnail else torch.uint8
         self._kernels = kernels
         self._side = spec.tile_px // spec.patch_px
-        read, width, merged = _Reader(spec, weights), spec.hidden, spec.hidden * spec.merge**2
+        read = _Reader(spec, weights)
 
         self._mean = 255 * torch.tensor(spec.mean, device=self.device)
         self._gain = 1 / (255 * torch.tensor(spec.std, device=self.device))
         # Patches do not overlap, so the convolution is a linear layer. Its inputs are padded to
         # the alignment that tensor cores need.
-        patches = read.affine("patches", width, 3, spec.patch_px, spec.patch_px)
+        patches = read.affine("patches")
         flat = patches.weight.permute(0, 2, 3, 1).flatten(1)
         self._padding = (0, -flat.shape[1] % 8)
         self._patches = Affine(F.pad(flat, self._padding), patches.bias)
-        class_token = read.maybe("class_token", 1, 1, width)
-        if class_token is None:
-            self._start = read.tensor("positions", self._side**2, width).float()
-        else:
-            self._start = read.tensor("positions", 1, self._side**2 + 1, width)[0].float()
-            self._start[0] += class_token[0, 0]
+        self._start = read.tensor("positions").float()
+        if (class_token := read.maybe("class_token")) is not None:
+            self._start[0] += class_token
+        self._first_norm = read.maybe_affine("first_norm")
 
         self._layers = [
             _Reader(spec, weights, layer).read_layer()
             for layer in with_progress(spec.used_layers, "vision tower")
         ]
-        self._final_norm = read.maybe_affine("final_norm", width)
-        self._projector_norm = read.maybe_affine("projector_norm", merged)
-        self._projector_in = read.affine("projector_in", columns, merged)
-        self._projector_out = read.maybe_affine("projector_out", columns, columns)
+        self._final_norm = read.maybe_affine("final_norm")
+        self._projector_norm = read.maybe_affine("projector_norm")
+        self._projector_in = read.affine("projector_in")
+        self._projector_out = read.maybe_affine("projector_out")
+        # The feature rows that `tiling.SEPARATORS` stands for.
+        self.separators = torch.empty(0, columns)
+        if "line_end" in spec.tensors:
+            ends = torch.stack([read.tensor("line_end"), read.tensor("grid_end")])
+            self.separators = self._project_rows(ends)
 
     def embed(self, pixels: Tensor) -> Tensor:
-        """uint8 [tiles, px, px, 3] to the fp32 residual [tiles * tokens, width]."""
+        """Levels of 0 to 255 [tiles, px, px, 3], to the fp32 residual [tiles * tokens, width]."""
         tiles, side, patch = len(pixels), self._side, self.spec.patch_px
         x = ((pixels - self._mean) * self._gain).to(self.dtype)
         x = x.view(tiles, side, patch, side, patch * 3).transpose(2, 3).reshape(tiles, side**2, -1)
         residual = self._start.repeat(tiles, 1, 1)
         residual[:, -(side**2) :] += self._patches(F.pad(x, self._padding))
-        return residual.flatten(0, 1)
+        residual = residual.flatten(0, 1)
+        if self._first_norm is None:
+            return residual
+        return self._add_norm(residual, None, None, self._first_norm).float()
 
     def transform(self, residual: Tensor, on_layer: Callable[[], None]) -> Tensor:
         """Returns fp32 [tiles, patches, width], without the class token."""
@@ -133,7 +147,7 @@ class Tower:
             x = self._add_norm(residual, update, scale, layer.attention_norm)
             update = layer.out(self._attend(layer, layer.qkv(x).view(-1, tokens, 3, spec.hidden)))
             x = self._add_norm(residual, update, layer.attention_scale, layer.mlp_norm)
-            x = F.gelu(layer.up(x), approximate="none" if spec.activation == "gelu" else "tanh")
+            x = _ACTIVATIONS[spec.activation](layer.up(x))
             update, scale = layer.down(x), layer.mlp_scale
             on_layer()
         if self._final_norm is not None:
@@ -143,18 +157,21 @@ class Tower:
         return residual.view(-1, tokens, spec.hidden)[:, -(self._side**2) :]
 
     def project(self, patches: Tensor) -> Tensor:
-        """Merges squares of patches, row by row, into features [tiles, rows, columns]."""
+        """Merges squares of patches into features [tiles, rows, columns]."""
         tiles, merge, side = len(patches), self.spec.merge, self._side // self.spec.merge
         x = patches.reshape(tiles, side, merge, side, -1).transpose(2, 3)
-        x = x.reshape(tiles * side**2, -1).contiguous()
+        if self.spec.by_column:
+            x = x.transpose(1, 2)
+        rows = self._project_rows(x.reshape(tiles * side**2, -1).contiguous())
+        return rows.view(tiles, side**2, -1)
+
+    def _project_rows(self, x: Tensor) -> Tensor:
         if (norm := self._projector_norm) is not None:
             x = self._kernels.add_norm(
                 x, None, norm.weight, _PROJECTOR_NORM_EPS, bias=norm.bias, center=True
             )
         x = self._projector_in(x.to(self.dtype))
-        if self._projector_out is not None:
-            x = self._projector_out(F.gelu(x))
-        return x.view(tiles, side**2, -1)
+        return x if self._projector_out is None else self._projector_out(F.gelu(x))
 
     def _attend(self, layer: Layer, qkv: Tensor) -> Tensor:
         q, k, v = qkv.unbind(2)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from chiasm_kernels.fp8 import round_rows
 from chiasm_kernels.packing import GROUP, Packed
 from chiasm_kernels.paging import BLOCK_TOKENS, Paging, plan_attention
 
@@ -52,6 +53,14 @@ class Probes:
 
     def gated_linear(self, operation: Operation) -> list[Tensor]:
         return [operation(*self._product(rows, 66)) for rows in (1, 3)]
+
+    def fp8_linear(self, operation: Operation) -> list[Tensor]:
+        results = []
+        for tokens in (1, 3):
+            x, weight = self._product(tokens, 64)
+            rounded, bias = round_rows(weight), self._normal(2, 64)
+            results += [operation(x, *rounded, bias), operation(x, *rounded, gated=True)]
+        return results
 
     def packed_linear(self, operation: Operation) -> list[Tensor]:
         groups = -(-self.hidden // GROUP)

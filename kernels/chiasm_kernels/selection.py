@@ -16,6 +16,7 @@ class Kernels:
         self.add_norm = twins.add_norm
         self.decode_attention = twins.decode_attention
         self.embed = twins.embed
+        self.fp8_linear = twins.fp8_linear
         self.gated_linear = twins.gated_linear
         self.linear = twins.linear
         self.logits = twins.logits

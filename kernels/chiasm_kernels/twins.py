@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from chiasm_kernels.fp8 import restore_rows, round_rows
 from chiasm_kernels.packing import Packed
 from chiasm_kernels.paging import BLOCK_TOKENS, Paging
 
@@ -61,6 +62,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
     """`weight` holds the gate's rows, then the up projection's."""
     return silu_mul(F.linear(x, weight))
+
+
+def fp8_linear(
+    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None, *, gated: bool = False
+) -> Tensor:
+    """`linear`, or `gated_linear`, with FP8 weights. A batch is rounded too; one token is not."""
+    wide = x.float() if len(x) == 1 else restore_rows(*round_rows(x))
+    out = F.linear(wide, restore_rows(weight, scales), None if bias is None else bias.float())
+    return silu_mul(out.to(x.dtype)) if gated else out.to(x.dtype)
 
 
 def packed_linear(

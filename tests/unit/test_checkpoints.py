@@ -41,7 +41,7 @@ def rewrite(folder, change):
 def test_wrong_tensors(folder, change, message):
     rewrite(folder, change)
     with pytest.raises(FatalError, match=message):
-        open_weights(folder).read(NORM, (256,))
+        open_weights(folder)
 
 
 def test_truncated_weights(folder):
@@ -59,7 +59,7 @@ def test_the_second_spelling_of_tensor_names(folder):
 
     expected = load_file(folder / "model.safetensors")[NORM][10:20].clone()
     rewrite(folder, lambda tensors: {respell(name): tensors[name] for name in tensors})
-    assert torch.equal(open_weights(folder).read(NORM, (256,), range(10, 20)), expected)
+    assert torch.equal(open_weights(folder).read(NORM, range(10, 20)), expected)
 
 
 @pytest.mark.parametrize(

@@ -3,15 +3,13 @@ import pytest
 from chiasm.errors import FatalError
 from chiasm.models.decoders import describe_decoder
 from chiasm.placement import place, place_encoders
-from chiasm_llm.rank.sharding import split_decoder
+from chiasm.sharding import split_decoder
 
 
 def decoder(heads, kv_heads):
     sizes = dict(hidden_size=64 * heads, intermediate_size=1500, vocab_size=92553)
     config = dict(num_attention_heads=heads, num_key_value_heads=kv_heads, num_hidden_layers=1)
-    return describe_decoder(
-        {"model_type": "llama", **sizes, **config}, body="", head="", may_tie_head=False
-    )
+    return describe_decoder({"model_type": "llama", **sizes, **config})
 
 
 @pytest.mark.parametrize("heads, kv_heads", [(9, 3), (14, 2), (28, 4), (32, 32), (6, 1)])

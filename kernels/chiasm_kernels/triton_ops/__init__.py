@@ -4,6 +4,7 @@ Sizes that change between calls are never specialised on, so that nothing compil
 """
 
 from chiasm_kernels.triton_ops.attention import decode_attention, prefill_attention
+from chiasm_kernels.triton_ops.fp8 import fp8_linear
 from chiasm_kernels.triton_ops.matvec import gated_linear, linear, logits
 from chiasm_kernels.triton_ops.packed import packed_linear
 from chiasm_kernels.triton_ops.pointwise import add_norm, embed, silu_mul
@@ -15,6 +16,7 @@ __all__ = [
     "add_norm",
     "decode_attention",
     "embed",
+    "fp8_linear",
     "gated_linear",
     "linear",
     "logits",

@@ -1,6 +1,7 @@
 """Takes a rank from nothing to its loop."""
 
 import logging
+import sys
 from pathlib import Path
 from typing import NoReturn
 
@@ -9,6 +10,7 @@ import torch
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import FatalError
 from chiasm.hardware import choose_dtype, free_bytes, open_device, out_of_memory
+from chiasm.memory import plan_memory, token_bytes
 from chiasm.models import ModelSpec, describe
 from chiasm.options import LlmOptions
 from chiasm.placement import place
@@ -27,7 +29,6 @@ from chiasm_llm.rank.loader import load_decoder
 from chiasm_llm.rank.memory import cache_blocks, longest_request
 from chiasm_llm.rank.runner import Runner
 from chiasm_llm.rank.sampler import Sampler
-from chiasm_llm.rank.sharding import split_decoder
 from chiasm_llm.scheduling.blocks import BlockPool
 from chiasm_llm.scheduling.budget import step_budget
 from chiasm_llm.scheduling.pages import PagePool
@@ -39,13 +40,12 @@ _KERNELS = (
     "add_norm",
     "decode_attention",
     "embed",
-    "gated_linear",
-    "linear",
     "logits",
     "prefill_attention",
     "rope_and_store",
     "sample",
 )
+_PLAIN_LINEARS = ["gated_linear", "linear"]
 _SMALLER = "Raise --tp, or free that device's memory."
 
 
@@ -61,7 +61,10 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
     budget = step_budget(options.max_batch_size, on_gpu=on_gpu)
     try:
         dtype = choose_dtype(config.compute.dtype, device)
-        decoder = _load(checkpoint, spec, group, device, dtype, sharers)
+        # Several ranks split the MLP by what the encoder has left. One can load meanwhile.
+        if group.size > 1:
+            _await_start(group, link)
+        decoder = _load(checkpoint, spec, options, group, device, dtype, sharers)
         graphs = on_gpu and not config.compute.eager_mode and decoder.kernels.decoder_is_capturable
         graphs = bool(group.least(graphs))
         packer = Packer(budget, max(len(s.kv_heads) for s in decoder.shards), bucketed=graphs)
@@ -82,7 +85,7 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
         PagePool(*arena.shape[:2]),
         BLOCK_TOKENS,
         prefix_caching=options.prefix_caching,
-        rope_switch=spec.decoder.rope_switch,
+        rope_switch=spec.decoder.rope.switch,
     )
     sampler = Sampler(checkpoint, spec.decoder.vocab, decoder.kernels)
     engine = Engine(scheduler, runner, FeatureReader(arena, device), sampler, group, link)
@@ -92,32 +95,64 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
         "on" if graphs else "off",
     )
     limit, reason = longest_request(options, blocks, spec.decoder.max_positions)
-    link.send(Ready(limit, reason, str(dtype).removeprefix("torch.")))
+    link.send(Ready(limit, reason, str(options.quantization or dtype).removeprefix("torch.")))
     engine.run(overlap=on_gpu and not config.compute.eager_mode)
+
+
+def _await_start(group: Group, link: Link) -> None:
+    """Returns once an encoder that shares a rank's card has taken its memory."""
+    while group.rank == 0 and not link.receive(None):
+        pass
+    group.least(0)
 
 
 def _load(
     checkpoint: Checkpoint,
     model: ModelSpec,
+    options: LlmOptions,
     group: Group,
     device: torch.device,
     dtype: torch.dtype,
     sharers: int,
 ) -> Decoder:
-    spec = model.decoder
-    shards = split_decoder(spec, group.size)
-    shard = shards[group.rank]
-    needed, free = shard.parameters(spec) * dtype.itemsize, free_bytes(device) // sharers
-    group.least(0)  # every rank has measured before any loads
-    if needed > free:
+    spec, fp8 = model.decoder, options.quantization is not None
+    if fp8:
+        _check_fp8(checkpoint, model, device, dtype)
+    # Every rank learns what each has free, so that all come to the same plan.
+    own = free_bytes(device) // sharers
+    free = [group.least(own if rank == group.rank else sys.maxsize) for rank in range(group.size)]
+    share = options.cache_max_entry_count
+    plan = plan_memory(model, free, itemsize=dtype.itemsize, fp8=fp8, cache_share=share)
+    shard, needed = plan.shards[group.rank], plan.cards[group.rank].weight_bytes
+    if needed > own:
         raise FatalError(
             f"The weights do not fit on {device}: rank {group.rank} needs {needed / 2**30:.1f} GiB "
-            f"and has {free / 2**30:.1f}. {_SMALLER}"
+            f"and has {own / 2**30:.1f}. {_SMALLER}"
         )
     log.info("loading the language model on %s in %s", device, str(dtype).removeprefix("torch."))
     sizes = spec.hidden, len(shard.mlp), len(shard.heads), len(shard.kv_heads), spec.head_size
-    kernels = select_kernels(_KERNELS, Probes(device, dtype, *sizes, spec.vocab))
-    return load_decoder(spec, Weights(checkpoint, model, device, dtype), shards, group, kernels)
+    linears = ["packed_linear"] if spec.awq else ["fp8_linear"] if fp8 else _PLAIN_LINEARS
+    kernels = select_kernels([*_KERNELS, *linears], Probes(device, dtype, *sizes, spec.vocab))
+    weights = Weights(checkpoint, model, device, dtype)
+    decoder = load_decoder(spec, weights, plan.shards, group, kernels, fp8=fp8)
+    if device.type == "cuda":
+        taken = torch.cuda.memory_allocated() / 2**30
+        log.info("the weights take %.2f GiB, with an MLP width of %d", taken, len(shard.mlp))
+    return decoder
+
+
+def _check_fp8(
+    checkpoint: Checkpoint, model: ModelSpec, device: torch.device, dtype: torch.dtype
+) -> None:
+    if model.decoder.awq:
+        problem = f"{checkpoint.name} is already quantised, with AWQ"
+    elif device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        problem = f"{torch.cuda.get_device_name(device)} is below compute capability 8.9"
+    elif device.type == "cuda" and dtype == torch.float32:
+        problem = "on a GPU it needs a 16-bit --dtype"
+    else:
+        return
+    raise FatalError(f"--quantization fp8 cannot be used: {problem}.")
 
 
 def _size_cache(
@@ -132,10 +167,9 @@ def _size_cache(
         # Once in the graphs' pool and once outside it, where log-probabilities are computed too.
         working_bytes = 2 * (torch.cuda.max_memory_allocated() - before)
         torch.cuda.empty_cache()
-    while group.rank == 0 and not link.receive(None):
-        pass  # until Start
+    if group.size == 1:
+        _await_start(group, link)
     group.least(0)
     spare_bytes = free_bytes(device) // sharers - working_bytes
-    per_head = 2 * spec.layers * spec.head_size * decoder.embedding.itemsize
-    token_bytes = per_head * len(decoder.shard.kv_heads)
-    return group.least(cache_blocks(options, spare_bytes, token_bytes, str(device)))
+    per_token = token_bytes(spec, decoder.shard, decoder.embedding.itemsize)
+    return group.least(cache_blocks(options, spare_bytes, per_token, str(device)))
