@@ -36,6 +36,8 @@ class ChiasmError(Exception):
     """A request's failure. `param` names the field at fault, where one is."""
 
     def __init__(self, code: Code, message: str, param: str | None = None) -> None:
+        # It may quote a lone surrogate from the request, which no protocol can carry.
+        message = message.encode(errors="replace").decode()
         super().__init__(code, message, param)
         self.code = code
         self.message = message

@@ -5,12 +5,15 @@ import io
 import warnings
 from collections.abc import Iterator
 
+import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from chiasm.errors import ChiasmError, Code
 from chiasm.limits import MAX_IMAGE_PIXELS
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -53,7 +56,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise _invalid(f"it is too large: {too_large}") from None
     except UnidentifiedImageError:
         raise _invalid(
-            f"its {len(data)} bytes are corrupt, or not one of {', '.join(FORMATS)}."
+            f"its {len(data)} bytes are corrupt, or not one of {', '.join(FORMATS)} (HEIC)."
         ) from None
     except Exception as error:  # Pillow's decoders raise many types
         raise _invalid(f"it is truncated or corrupt ({error}).") from None
@@ -64,7 +67,7 @@ def _invalid(message: str) -> ChiasmError:
 
 
 def _orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":  # Pillow turns these itself
+    if image.format in ("TIFF", "HEIF"):  # their decoders turn them
         return 1
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
         # The base method, because the PNG plugin's decodes the pixels to look behind them.

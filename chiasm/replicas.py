@@ -14,6 +14,7 @@ import grpc
 from chiasm.checkpoint import Identity
 from chiasm.errors import ChiasmError, Code, FatalError
 from chiasm.rpc import open_channel
+from chiasm.tls import Tls
 from chiasm.wire import error_of_call
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,9 @@ class Replicas(Generic[Info]):
         targets: str,
         identity: Identity,
         probe: Callable[[grpc.aio.Channel], Awaitable[Info]],
+        tls: Tls | None = None,
     ) -> None:
+        self._tls = tls
         self._kind = kind
         self._identity = identity
         self._probe = probe
@@ -114,10 +117,11 @@ class Replicas(Generic[Info]):
             async with asyncio.TaskGroup() as watchers:
                 while True:
                     await asyncio.gather(*map(self._resolve, self._addresses))
-                    wanted = {a for found in self._addresses.values() for a in found}
+                    wanted = {a: target for target, found in self._addresses.items() for a in found}
                     self._replicas = {a: r for a, r in self._replicas.items() if a in wanted}
-                    for address in wanted - self._replicas.keys():
-                        self._replicas[address] = Replica(address, open_channel(address))
+                    for address in wanted.keys() - self._replicas.keys():
+                        channel = open_channel(address, self._tls, _host_of(wanted[address]))
+                        self._replicas[address] = Replica(address, channel)
                         watchers.create_task(self._watch(self._replicas[address]))
                     await asyncio.sleep(_RESOLVE_EVERY_S)
         except* FatalError as errors:
@@ -127,11 +131,11 @@ class Replicas(Generic[Info]):
         if target.startswith("unix:"):
             self._addresses[target] = [target]
             return
-        host, _, port = target.rpartition(":")
+        port = target.rpartition(":")[2]
         # When the resolver fails, the last answer stands; the probes tell whether it still holds.
         with contextlib.suppress(OSError, UnicodeError):
             found = await asyncio.get_running_loop().getaddrinfo(
-                host.strip("[]"), int(port), type=socket.SOCK_STREAM
+                _host_of(target), int(port), type=socket.SOCK_STREAM
             )
             # A dual-stack replica must not count twice.
             ipv4 = [f"{entry[4][0]}:{port}" for entry in found if entry[0] == socket.AF_INET]
@@ -162,6 +166,10 @@ class Replicas(Generic[Info]):
         if replica.info is None:
             log.debug("the %s at %s is ready", self._kind, replica.address)
         replica.info, self._ever_up = info, True
+
+
+def _host_of(target: str) -> str:
+    return target.rpartition(":")[0].strip("[]")
 
 
 def _checked(target: str) -> str:

@@ -1,11 +1,14 @@
 """gRPC servers and channels, set up alike for every service."""
 
+from collections.abc import Sequence
+
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from chiasm.errors import ChiasmError, Code, FatalError
 from chiasm.limits import MAX_REQUEST_BYTES
+from chiasm.tls import Tls
 
 _Status = health_pb2.HealthCheckResponse
 
@@ -36,15 +39,30 @@ _CLIENT = [
 ]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, options=_TRANSPORT + _CLIENT)
+def open_channel(address: str, tls: Tls | None = None, host: str = "") -> grpc.aio.Channel:
+    """The peer's certificate must name `host`, which `address` was resolved from."""
+    if tls is None or address.startswith("unix:"):
+        return grpc.aio.insecure_channel(address, options=_TRANSPORT + _CLIENT)
+    options = [*_TRANSPORT, *_CLIENT, ("grpc.ssl_target_name_override", host)]
+    return grpc.aio.secure_channel(address, tls.channel_credentials(), options)
 
 
 class Server:
-    """One service with health and reflection. It listens while it loads, but takes no work."""
+    """One service with health and reflection. It listens while it loads, but takes no work.
 
-    def __init__(self, service: str, address: str) -> None:
-        self.grpc = grpc.aio.server(options=_TRANSPORT + _SERVER)
+    A Unix socket never has TLS: its file's permissions guard it.
+    """
+
+    def __init__(
+        self,
+        service: str,
+        address: str,
+        tls: Tls | None = None,
+        *,
+        interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+        option: str = "HOST:PORT",
+    ) -> None:
+        self.grpc = grpc.aio.server(options=_TRANSPORT + _SERVER, interceptors=interceptors)
         self._service = service
         self._refusal: str | None = "still loading"
         self._health = health.aio.HealthServicer()
@@ -52,11 +70,14 @@ class Server:
         names = [service, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.grpc)
         try:
-            self.grpc.add_insecure_port(address)
+            if tls is None or address.startswith("unix:"):
+                self.port = self.grpc.add_insecure_port(address)
+            else:
+                self.port = self.grpc.add_secure_port(address, tls.server_credentials())
         except RuntimeError:
             raise FatalError(
                 f"Cannot listen on {address}: the port is in use, or that is not an address of "
-                "this machine. Choose another HOST:PORT."
+                f"this machine. Choose another {option}."
             ) from None
 
     async def start(self) -> None:

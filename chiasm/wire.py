@@ -10,6 +10,7 @@ from chiasm.generation import FeatureType
 from chiasm.v1 import common_pb2
 
 _CODE_KEY = "chiasm-error-code"
+_PARAM_KEY = "chiasm-error-param"
 
 _STATUS = {
     Code.INVALID_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
@@ -33,7 +34,10 @@ FEATURE_TYPES = {number: name for name, number in DATA_TYPES.items()}
 
 
 async def abort(context: grpc.aio.ServicerContext[Any, Any], error: ChiasmError) -> NoReturn:
-    await context.abort(_STATUS[error.code], error.message, ((_CODE_KEY, error.code.value),))
+    metadata = [(_CODE_KEY, error.code.value)] + (
+        [(_PARAM_KEY, error.param)] if error.param else []
+    )
+    await context.abort(_STATUS[error.code], error.message, tuple(metadata))
 
 
 def error_of_call(error: grpc.aio.AioRpcError) -> ChiasmError:

@@ -81,9 +81,14 @@ class GatewayOptions:
 
 
 def _keys_in(text: str, source: str) -> list[str]:
-    keys = [key.strip() for key in re.split("[,\n]", text) if key.strip()]
+    keys = listed(text.replace("\n", ","))
     if not keys:
         raise FatalError(f"{source} holds no API key.")
     if not all(re.fullmatch("[!-~]+", key) for key in keys):
         raise FatalError(f"A key in {source} has a space, or a character that is not ASCII.")
     return keys
+
+
+def listed(text: str | None) -> list[str]:
+    """The items of a comma-separated option."""
+    return [item.strip() for item in (text or "").split(",") if item.strip()]

@@ -182,21 +182,11 @@ class Update(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     token_id: int
-    logprobs: Logprobs
+    logprobs: _common_pb2.Logprobs
     prefill: Prefill
     finish_reason: FinishReason
     error: _common_pb2.Error
-    def __init__(self, request_id: _Optional[int] = ..., token_id: _Optional[int] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ...) -> None: ...
-
-class Logprobs(_message.Message):
-    __slots__ = ("logprob", "top_ids", "top_logprobs")
-    LOGPROB_FIELD_NUMBER: _ClassVar[int]
-    TOP_IDS_FIELD_NUMBER: _ClassVar[int]
-    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
-    logprob: float
-    top_ids: _containers.RepeatedScalarFieldContainer[int]
-    top_logprobs: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[int] = ..., token_id: _Optional[int] = ..., logprobs: _Optional[_Union[_common_pb2.Logprobs, _Mapping]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ...) -> None: ...
 
 class Prefill(_message.Message):
     __slots__ = ("cached_tokens", "queue_s", "encode_s", "prefill_s")

@@ -18,6 +18,7 @@ from chiasm.errors import ChiasmError, Code, internal
 from chiasm.generation import FinishReason, Generation, Logprobs, Prefill, Token
 from chiasm.process import first_to_end
 from chiasm.replicas import MAX_ATTEMPTS, PROBE_TIMEOUT_S, RETRYABLE, Replica, Replicas
+from chiasm.tls import Tls
 from chiasm.v1 import llm_pb2, llm_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -48,8 +49,8 @@ async def _probe(channel: grpc.aio.Channel) -> LlmInfo:
 
 
 class LlmClient:
-    def __init__(self, targets: str, identity: Identity) -> None:
-        self.replicas = Replicas("LLM service", targets, identity, _probe)
+    def __init__(self, targets: str, identity: Identity, tls: Tls | None = None) -> None:
+        self.replicas = Replicas("LLM service", targets, identity, _probe, tls)
         self._streams: dict[Replica[LlmInfo], _Stream] = {}
         self._closed: ChiasmError | None = None
 

@@ -12,6 +12,7 @@ from tests.support.pictures import file_of, picture
 
 FILE = file_of(picture(200))
 FLOAT16 = common_pb2.DATA_TYPE_FLOAT16
+END = 2043
 ROW = np.ones(256, np.float16).tobytes()
 
 
@@ -61,6 +62,16 @@ def test_an_answer_resumes_with_the_same_draws(server):
     assert rest[-1].finish_reason == llm_pb2.FINISH_REASON_LENGTH
 
 
+def test_an_answer_resumes_inside_its_grammar(server):
+    grammar = 'start: %json {"type": "array", "items": {"type": "boolean"}, "minItems": 3}'
+    sampling = {"temperature": 1, "seed": 3, "grammar": grammar}
+    fields = {"sampling": sampling, "max_tokens": 15, "stop_token_ids": [END]}
+    whole = ids(exchange(server, submit(1, **fields))[1])
+    assert ids(exchange(server, submit(1, output_ids=whole[:7], **fields))[1]) == whole[7:]
+    (failure,) = exchange(server, submit(1, output_ids=[300, 301], **fields))[1]
+    assert failure.error.code == common_pb2.ERROR_CODE_INVALID_REQUEST
+
+
 def test_stop_tokens_and_cancellation(server):
     answer = ids(exchange(server, submit(1))[1])
     updates = exchange(
@@ -85,6 +96,10 @@ BAD = {
     "prompt_ids is empty": {"prompt_ids": []},
     "logit_bias holds": {"sampling": {"logit_bias": {5000: 1}}},
     "temperature is nan": {"sampling": {"temperature": float("nan")}},
+    "none of them empty": {"sampling": {"banned_sequences": [{"ids": []}]}},
+    "banned_sequences holds": {"sampling": {"banned_sequences": [{"ids": [1, 5000]}]}},
+    "needs stop_token_ids": {"sampling": {"grammar": 'start: "a"'}},
+    "cannot be followed": {"sampling": {"grammar": "start: ("}, "stop_token_ids": [END]},
     "already fills": {"output_ids": [1] * 6},
     "overlaps": with_rows(2 * ROW, Span(length=2), Span(position=1, length=1)),
     "past the prompt": with_rows(2 * ROW, Span(position=2, length=2)),

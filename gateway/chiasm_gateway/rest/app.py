@@ -1,37 +1,55 @@
 """The routes."""
 
 import time
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from chiasm import __version__
 from chiasm.errors import ChiasmError, Code, invalid
-from chiasm_gateway.chat import Chat
 from chiasm_gateway.health import Health
-from chiasm_gateway.rest.completions import Completions
+from chiasm_gateway.jobs import Jobs
+from chiasm_gateway.rest.completions import complete
 from chiasm_gateway.rest.exchange import Exchange, error_response, json_response
+from chiasm_gateway.rest.pages import add_pages, takes
 from chiasm_gateway.rest.replies import error_body
+from chiasm_gateway.schema import ChatRequest, Json, TextRequest
 
 
-def create_app(chat: Chat, health: Health, model_name: str, timeout_s: float) -> FastAPI:
+def create_app(jobs: Jobs, health: Health, timeout_s: float) -> FastAPI:
     app = FastAPI(title="Chiasm", version=__version__, openapi_url=None)
-    completions, started = Completions(chat, model_name), int(time.time())
+    started = int(time.time())
 
-    @app.post("/v1/chat/completions")
+    @app.post("/v1/chat/completions", openapi_extra=takes(ChatRequest))
     async def chat_completions() -> Response:
-        return Exchange(completions.chat, timeout_s)
+        """Answers messages with images, as OpenAI's route does."""
+        return Exchange(partial(complete, jobs, ChatRequest), timeout_s)
 
-    @app.get("/v1/models")
-    async def models() -> Response:
-        model = {
-            "id": model_name,
+    @app.post("/v1/completions", openapi_extra=takes(TextRequest))
+    async def completions() -> Response:
+        """Continues raw text or token ids, with no chat template."""
+        return Exchange(partial(complete, jobs, TextRequest), timeout_s)
+
+    def model() -> Json:
+        return {
+            "id": jobs.model_name,
             "object": "model",
             "created": started,
             "owned_by": "chiasm",
-            "max_model_len": chat.llm.limits().max_model_len,
+            "max_model_len": jobs.chat.llm.limits().max_model_len,
         }
-        return json_response({"object": "list", "data": [model]})
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        """The model, with max_model_len: the most tokens in a prompt and its answer."""
+        return json_response({"object": "list", "data": [model()]})
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        """The model, if it has this name."""
+        jobs.check_model(name)
+        return json_response(model())
 
     @app.get("/health")
     async def whole_health() -> Response:
@@ -45,6 +63,7 @@ def create_app(chat: Chat, health: Health, model_name: str, timeout_s: float) ->
 
     @app.get("/livez")
     async def live() -> Response:
+        """200 while this process runs."""
         return _status(None)
 
     @app.exception_handler(ChiasmError)
@@ -56,6 +75,7 @@ def create_app(chat: Chat, health: Health, model_name: str, timeout_s: float) ->
         body = error_body(invalid(f"{error.detail}: {request.method} {request.url.path!r:.200}."))
         return json_response(body, error.status_code, dict(error.headers or {}))
 
+    add_pages(app)
     return app
 
 

@@ -1,53 +1,57 @@
-"""`/v1/chat/completions`."""
+"""`/v1/chat/completions` and `/v1/completions`."""
 
-import asyncio
 import contextlib
+import json
 import time
+from functools import partial
 
-from chiasm.errors import ChiasmError, Code
-from chiasm_gateway.chat import Chat, Usage
-from chiasm_gateway.prompt import Prompt
+from chiasm.errors import ChiasmError, Code, invalid
+from chiasm_gateway.chat import Usage
+from chiasm_gateway.jobs import Jobs, Request
 from chiasm_gateway.rest.exchange import Exchange, json_response
-from chiasm_gateway.rest.replies import DONE, ChatReply
-from chiasm_gateway.rest.schema import ChatRequest, parse
+from chiasm_gateway.rest.replies import DONE, ChatReply, TextReply
+from chiasm_gateway.schema import ChatRequest, Json
+
+# A body of tiny values takes tens of times its size once parsed. Only a large one is counted.
+_UNCOUNTED_BYTES = 8 << 20
+_MAX_VALUES = 2_000_000
 
 
-class Completions:
-    def __init__(self, chat: Chat, model_name: str) -> None:
-        self._chat = chat
-        self._model_name = model_name
+async def complete(jobs: Jobs, kind: type[Request], exchange: Exchange, body: bytes) -> None:
+    job = await jobs.prepare(kind, partial(_parse, body))
+    prepare_s, request = time.monotonic() - exchange.began, job.request
+    shape = ChatReply if kind is ChatRequest else TextReply
+    reply = shape(job, jobs.model_name, jobs.chat.tokenizer)
+    usage, kept = Usage(job.prompts, request.n), []
+    async with contextlib.aclosing(jobs.answers(job, exchange.deadline)) as answers:
+        async for delta in answers:
+            usage.add(delta)
+            if not request.stream:
+                kept.append(delta)
+                continue
+            # Headers wait for the first token, so that an early failure gets a real status.
+            if not exchange.streaming:
+                await exchange.start_events(_timing(prepare_s, usage))
+            if chunk := reply.chunk(delta):
+                await exchange.write(chunk)
+    if request.stream:
+        last = reply.usage_chunk(usage) if request.stream_options.include_usage else b""
+        await exchange.write(last + DONE, last=True)
+    else:
+        headers = _timing(prepare_s, usage)
+        await exchange.reply(json_response(reply.whole(kept, usage), headers=headers))
 
-    async def chat(self, exchange: Exchange, body: bytes) -> None:
-        request, prompt = await asyncio.to_thread(self._prepare, body)
-        prepare_s = time.monotonic() - exchange.began
-        reply = ChatReply(self._model_name, self._chat.tokenizer, logprobs=request.logprobs)
-        usage, kept = Usage(len(prompt.ids)), []
-        answer = self._chat.answer(prompt, request.to_settings(), exchange.deadline)
-        async with contextlib.aclosing(answer):
-            async for delta in answer:
-                usage.add(delta)
-                if not request.stream:
-                    kept.append(delta)
-                    continue
-                # Headers wait for the first token, so that an early failure gets a real status.
-                if not exchange.streaming:
-                    await exchange.start_events(_timing(prepare_s, usage))
-                if chunk := reply.chunk(delta):
-                    await exchange.write(chunk)
-        if request.stream:
-            last = reply.usage_chunk(usage) if request.stream_options.include_usage else b""
-            await exchange.write(last + DONE, last=True)
-        else:
-            headers = _timing(prepare_s, usage)
-            await exchange.reply(json_response(reply.whole(kept, usage), headers=headers))
 
-    def _prepare(self, body: bytes) -> tuple[ChatRequest, Prompt]:
-        request = parse(ChatRequest, body)
-        name = self._model_name
-        if request.model not in (None, name, name.rstrip("/").rpartition("/")[2]):
-            message = f"There is no model {request.model!r:.200}. This server has: {name}."
-            raise ChiasmError(Code.MODEL_NOT_FOUND, message, "model")
-        return request, self._chat.prompts.build(request.to_messages())
+def _parse(body: bytes) -> Json:
+    if len(body) > _UNCOUNTED_BYTES and sum(map(body.count, b",[{")) > _MAX_VALUES:
+        raise ChiasmError(Code.REQUEST_TOO_LARGE, f"The body has over {_MAX_VALUES} JSON values.")
+    try:
+        data = json.loads(body)
+    except ValueError as error:
+        raise invalid(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(data, dict):
+        raise invalid("The body must be a JSON object.")
+    return data
 
 
 def _timing(prepare_s: float, usage: Usage) -> dict[str, str]:

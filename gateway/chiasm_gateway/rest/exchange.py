@@ -2,22 +2,23 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from chiasm.errors import HTTP_STATUS, ChiasmError, Code, internal
+from chiasm.errors import HTTP_STATUS, ChiasmError, Code
 from chiasm.limits import MAX_REQUEST_BYTES
 from chiasm.process import first_to_end
-from chiasm_gateway.rest.replies import Json, error_body, event, to_json
+from chiasm_gateway.jobs import GRACE_S, bounded
+from chiasm_gateway.rest.replies import error_body, event, to_json
+from chiasm_gateway.schema import Json
 
-log = logging.getLogger(__name__)
-
-# The LLM service's own timeout says where the time went, so it gets the chance to come first.
-_GRACE_S = 2.0
+_ERROR_HEADERS = {
+    Code.OVERLOADED: {"Retry-After": "1"},
+    Code.INVALID_API_KEY: {"WWW-Authenticate": "Bearer"},
+}
 
 
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -25,7 +26,7 @@ def json_response(body: Json, status: int = 200, headers: dict[str, str] | None 
 
 
 def error_response(error: ChiasmError) -> Response:
-    headers = {"Retry-After": "1"} if error.code == Code.OVERLOADED else None
+    headers = _ERROR_HEADERS.get(error.code)
     return json_response(error_body(error), HTTP_STATUS[error.code], headers)
 
 
@@ -43,23 +44,16 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
-        timeout_s = self.deadline - self.began
         try:
-            async with asyncio.timeout(timeout_s + _GRACE_S):
+            async with bounded(self.deadline - self.began):
                 if (body := await self._read_body()) is not None:
                     await first_to_end(self._handler(self, body), self._client_left())
             return
         except ChiasmError as failure:
             error = failure
-        except TimeoutError:
-            message = f"The request's {timeout_s:g} s (--request-timeout) ran out."
-            error = ChiasmError(Code.TIMEOUT, message)
-        except Exception as failure:
-            log.exception("a request failed")
-            error = internal(failure)
         # A client that has stopped reading cannot be told.
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_GRACE_S):
+            async with asyncio.timeout(GRACE_S):
                 if self.streaming:
                     await self.write(event(error_body(error)), last=True)
                 else:

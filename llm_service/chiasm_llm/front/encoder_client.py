@@ -11,6 +11,7 @@ from chiasm import wire
 from chiasm.checkpoint import Identity
 from chiasm.errors import ChiasmError, Code
 from chiasm.replicas import MAX_ATTEMPTS, PROBE_TIMEOUT_S, RETRYABLE, Replica, Replicas
+from chiasm.tls import Tls
 from chiasm.v1 import encoder_pb2, encoder_pb2_grpc
 from chiasm_llm.front.intake import CheckedImage
 
@@ -27,8 +28,10 @@ async def _probe(channel: grpc.aio.Channel) -> EncoderInfo:
 
 
 class EncoderClient:
-    def __init__(self, targets: str, identity: Identity, columns: int) -> None:
-        self.replicas = Replicas("encoder", targets, identity, _probe)
+    def __init__(
+        self, targets: str, identity: Identity, columns: int, tls: Tls | None = None
+    ) -> None:
+        self.replicas = Replicas("encoder", targets, identity, _probe, tls)
         self._columns = columns
 
     async def rows(

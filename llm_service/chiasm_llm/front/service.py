@@ -13,6 +13,7 @@ from chiasm.models import ModelSpec, describe
 from chiasm.options import CommonOptions, ComputeOptions, LlmOptions
 from chiasm.process import first_to_end, freeze_heap
 from chiasm.rpc import Server
+from chiasm.tls import Tls
 from chiasm_llm.arena import create_arena, map_arena
 from chiasm_llm.front.canary import Canary
 from chiasm_llm.front.encoder_client import EncoderClient
@@ -43,7 +44,7 @@ class Settings:
 async def serve(settings: Settings) -> None:
     checkpoint = Checkpoint.open(settings.model)
     spec = describe(checkpoint)
-    server = Server(SERVICE, settings.listen)
+    server = Server(SERVICE, settings.listen, Tls.between_services(settings.common))
     servicer = Servicer(server)
     await server.start()
     identity = await asyncio.to_thread(checkpoint.identity, weights=True)
@@ -70,7 +71,10 @@ class _Replica:
         self._servicer = servicer
         self._encoders = None
         if settings.encoder_targets and spec.vision:
-            self._encoders = EncoderClient(settings.encoder_targets, identity, spec.decoder.hidden)
+            tls = Tls.between_services(settings.common)
+            self._encoders = EncoderClient(
+                settings.encoder_targets, identity, spec.decoder.hidden, tls
+            )
         arena_fd = create_arena(spec, settings.llm.feature_buffer_mib << 20)
         self._ranks = Ranks(
             RankConfig(

@@ -17,7 +17,7 @@ from chiasm.errors import ChiasmError, Code, internal, invalid
 from chiasm.generation import Generation, Image, Sampling, Span, Token
 from chiasm.limits import MAX_IMAGES, MAX_REQUEST_BYTES
 from chiasm.rpc import Server
-from chiasm.v1 import llm_pb2, llm_pb2_grpc
+from chiasm.v1 import common_pb2, llm_pb2, llm_pb2_grpc
 from chiasm_llm.front.intake import Intake
 from chiasm_llm.front.requests import Live, Requests
 
@@ -243,6 +243,6 @@ def _fill(update: llm_pb2.Update, event: Token | ChiasmError | None) -> None:
         if event.finish_reason:
             update.finish_reason = _FINISH_REASONS[event.finish_reason]
         if event.logprobs:
-            update.logprobs.CopyFrom(llm_pb2.Logprobs(**msgspec.structs.asdict(event.logprobs)))
+            update.logprobs.CopyFrom(common_pb2.Logprobs(**msgspec.structs.asdict(event.logprobs)))
         if event.prefill:
             update.prefill.CopyFrom(llm_pb2.Prefill(**msgspec.structs.asdict(event.prefill)))

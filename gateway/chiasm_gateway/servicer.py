@@ -1,0 +1,167 @@
+"""`ChatService` over `Jobs`. A request becomes the body that a REST client would have sent."""
+
+import contextlib
+import json
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import grpc
+import msgspec
+from google.protobuf.message import Message
+
+from chiasm import wire
+from chiasm.checkpoint import Identity
+from chiasm.errors import ChiasmError, invalid
+from chiasm.rpc import Server
+from chiasm.v1 import chat_pb2, chat_pb2_grpc
+from chiasm_gateway.chat import Delta, Usage
+from chiasm_gateway.jobs import Jobs, bounded
+from chiasm_gateway.keys import ApiKeys
+from chiasm_gateway.schema import ChatRequest, Json
+
+SERVICE = "chiasm.v1.ChatService"
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class KeyCheck(grpc.aio.ServerInterceptor):
+    """Refuses a call by its metadata, before its message is read."""
+
+    def __init__(self, keys: ApiKeys) -> None:
+        self._keys = keys
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        details: grpc.HandlerCallDetails,
+    ) -> Any:
+        given = str(dict(details.invocation_metadata).get("authorization", ""))
+        is_open = details.method.startswith(("/grpc.health.", "/grpc.reflection."))
+        if is_open or not (refusal := self._keys.refusal(given.encode(errors="replace"))):
+            return await continuation(details)
+
+        async def refuse(requests: Any, context: Any) -> Any:
+            await wire.abort(context, refusal)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+class Servicer(chat_pb2_grpc.ChatServiceServicer):
+    def __init__(self, server: Server, jobs: Jobs, identity: Identity, timeout_s: float) -> None:
+        self._jobs = jobs
+        self._identity = identity
+        self._timeout_s = timeout_s
+        chat_pb2_grpc.add_ChatServiceServicer_to_server(self, server.grpc)
+
+    async def Info(
+        self, request: chat_pb2.ChatServiceInfoRequest, context: _Context
+    ) -> chat_pb2.ChatServiceInfoResponse:
+        try:
+            limits = self._jobs.chat.llm.limits()
+        except ChiasmError as error:
+            await wire.abort(context, error)
+        model = wire.identity_to_message(self._identity)
+        model.name = self._jobs.model_name
+        return chat_pb2.ChatServiceInfoResponse(model=model, max_model_len=limits.max_model_len)
+
+    async def Chat(self, request: chat_pb2.ChatRequest, context: _Context) -> None:
+        remaining_s = context.time_remaining()
+        timeout_s = self._timeout_s if remaining_s is None else min(self._timeout_s, remaining_s)
+        deadline = time.monotonic() + timeout_s
+        try:
+            async with bounded(timeout_s):
+                job = await self._jobs.prepare(ChatRequest, partial(_body, request))
+                usage = Usage(job.prompts, job.request.n)
+                async with contextlib.aclosing(self._jobs.answers(job, deadline)) as answers:
+                    async for delta in answers:
+                        usage.add(delta)
+                        if not await _send(context, _response(delta)):
+                            return
+                await _send(context, chat_pb2.ChatResponse(usage=_usage(usage)))
+        except ChiasmError as error:
+            await wire.abort(context, error)
+
+
+async def _send(context: _Context, response: chat_pb2.ChatResponse) -> bool:
+    """False if the client has just left."""
+    try:
+        await context.write(response)
+    except grpc.aio.InternalError:
+        return False
+    return True
+
+
+def _body(request: chat_pb2.ChatRequest) -> Json:
+    body = _fields(request)
+    body["logit_bias"] = {str(token): bias for token, bias in request.logit_bias.items()}
+    body["logprobs"] = request.HasField("top_logprobs")
+    body["messages"] = [
+        _fields(message)
+        | {
+            "content": list(map(_part, message.content)),
+            "tool_calls": [{"id": c.id, "function": _fields(c)} for c in message.tool_calls],
+        }
+        for message in request.messages
+    ]
+    body["tools"] = [_tool(tool, f"tools[{n}].parameters") for n, tool in enumerate(request.tools)]
+    if request.tool_choice not in ("", "none", "auto", "required"):
+        body["tool_choice"] = {"type": "function", "function": {"name": request.tool_choice}}
+    if request.HasField("json_schema"):
+        schema = {"schema": _json(request.json_schema, "json_schema"), "strict": True}
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    elif request.HasField("regex"):
+        body["response_format"] = {"type": "regex_schema", "regex_schema": request.regex}
+    body["chat_template_kwargs"] = _json(request.chat_template_kwargs, "chat_template_kwargs")
+    return body
+
+
+def _fields(message: Message) -> Json:
+    """Those that are set, which have the same names in REST."""
+    return {f.name: list(value) if f.is_repeated else value for f, value in message.ListFields()}
+
+
+def _part(part: chat_pb2.Part) -> Json:
+    if not part.HasField("image"):
+        return {"type": "text"} | _fields(part)
+    image = _fields(part.image)
+    return {"type": "image_url", "image_url": {"url": image.pop("data", None)} | image}
+
+
+def _tool(tool: chat_pb2.Tool, param: str) -> Json:
+    function = _fields(tool) | {"parameters": _json(tool.parameters, param)}
+    return {"type": "function", "function": function}
+
+
+def _json(text: str, param: str) -> Any:
+    try:
+        return json.loads(text) if text else None
+    except ValueError as error:
+        raise invalid(f"{param} is not valid JSON: {error}.", param) from None
+
+
+def _response(delta: Delta) -> chat_pb2.ChatResponse:
+    response = chat_pb2.ChatResponse(
+        index=delta.index,
+        text=delta.text,
+        token_ids=[token.id for token in delta.tokens],
+        finish_reason=delta.finish_reason,
+    )
+    for token in delta.tokens:
+        if token.logprobs:
+            response.logprobs.add(**msgspec.structs.asdict(token.logprobs))
+    for call in delta.calls:
+        response.tool_calls.add(
+            index=call.index, id=call.id, name=call.name, arguments=call.arguments
+        )
+    return response
+
+
+def _usage(usage: Usage) -> chat_pb2.Usage:
+    return chat_pb2.Usage(
+        prompt_tokens=usage.prompt_tokens,
+        completion_tokens=usage.completion_tokens,
+        cached_tokens=usage.cached_tokens,
+        image_tokens=usage.image_tokens,
+    )
