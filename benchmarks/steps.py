@@ -13,6 +13,7 @@ from benchmarks.timing import kernel_table, replay_ms
 from chiasm.checkpoint import Checkpoint
 from chiasm.hardware import open_device
 from chiasm.models import describe
+from chiasm.sharding import split_decoder
 from chiasm.weights import Weights
 from chiasm_encoder.runner import Runner as TowerRunner
 from chiasm_encoder.tower import Tower
@@ -21,7 +22,6 @@ from chiasm_llm.rank.group import Group
 from chiasm_llm.rank.inputs import Header, Packer
 from chiasm_llm.rank.loader import load_decoder
 from chiasm_llm.rank.runner import Runner
-from chiasm_llm.rank.sharding import split_decoder
 from chiasm_llm.scheduling.budget import step_budget
 from chiasm_llm.scheduling.step import Chunk, Step
 

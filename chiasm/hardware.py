@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 from pathlib import Path
 
 import psutil
@@ -23,6 +24,7 @@ def open_device(name: str, processes: int = 1) -> torch.device:
                 f"torch {torch.__version__} cannot use this machine's NVIDIA driver. Update the "
                 "driver, install a build of torch for its CUDA version, or use --device cpu."
             )
+        check_build(device)
         torch.cuda.set_device(device)
         # Sums inside a 16-bit matrix product stay in fp32.
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
@@ -32,6 +34,23 @@ def open_device(name: str, processes: int = 1) -> torch.device:
         cores = min(torch.get_num_threads(), _cgroup_cores())
         torch.set_num_threads(max(1, int(cores) // processes))
     return device
+
+
+def check_build(device: torch.device) -> None:
+    """Otherwise the first kernel would fail with "no kernel image is available"."""
+    major, minor = torch.cuda.get_device_capability(device)
+    ours = 10 * major + minor
+    for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list())):
+        # Machine code runs on later cards of its generation, and PTX on every later card.
+        if int(number) <= ours and (kind == "compute" or int(number) // 10 == major):
+            return
+    # Only the CUDA 12.6 builds have the V100, and PyTorch's plans end them with 2.14.
+    build = "cu126 'torch<2.15'" if ours < 75 else "auto torch"
+    raise FatalError(
+        f"torch {torch.__version__} was built without {torch.cuda.get_device_name(device)} "
+        f"(sm_{ours}). Install a build that has it: uv pip install --reinstall "
+        f"--torch-backend={build}"
+    )
 
 
 def choose_dtype(choice: DType, device: torch.device) -> torch.dtype:

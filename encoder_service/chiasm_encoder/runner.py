@@ -47,7 +47,7 @@ class Runner:
         self.progress = 0
         px = tower.spec.tile_px
         self._pixels = torch.randint(
-            256, (self.max_tiles, px, px, 3), dtype=torch.uint8, device=tower.device
+            256, (self.max_tiles, px, px, 3), dtype=tower.pixel_dtype, device=tower.device
         )
         self.blank = torch.full_like(self._pixels[0], 128)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, _Outputs]] = {}

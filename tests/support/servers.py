@@ -14,6 +14,7 @@ import grpc
 import httpx
 import openai
 import psutil
+import pytest
 
 from chiasm.ports import free_port
 from chiasm.v1 import encoder_pb2, encoder_pb2_grpc, llm_pb2, llm_pb2_grpc
@@ -161,3 +162,10 @@ def failure_of(module, *arguments):
         status, log = process.popen.wait(START_TIMEOUT_S), process.log
     assert status > 0 and "Traceback" not in log, log
     return log
+
+
+def error_of(call):
+    """The HTTP status (None for an event in a stream), the code and the message of a failure."""
+    with pytest.raises(openai.APIError) as caught:
+        call()
+    return getattr(caught.value, "status_code", None), caught.value.code, caught.value.message

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from chiasm.models import DecoderSpec
+from chiasm.sharding import Shard
 from chiasm_kernels import Kernels
 from chiasm_llm.rank.group import Group
 from chiasm_llm.rank.inputs import Inputs
-from chiasm_llm.rank.sharding import Shard
 
 Linear = Callable[[Tensor], Tensor]
 
