@@ -15,6 +15,7 @@ from chiasm.options import CommonOptions, ComputeOptions, EncoderOptions
 from chiasm.placement import count_gpus, place
 from chiasm.process import freeze_heap
 from chiasm.rpc import Server
+from chiasm.tls import Tls
 from chiasm.weights import Weights
 from chiasm_encoder.batcher import Batcher
 from chiasm_encoder.cache import FeatureCache
@@ -33,7 +34,7 @@ async def serve(
 ) -> None:
     checkpoint = Checkpoint.open(model)
     spec = describe(checkpoint)
-    server = Server(SERVICE, listen)
+    server = Server(SERVICE, listen, Tls.between_services(common))
     servicer = Servicer(server, spec.decoder.hidden)
     await server.start()
     identity = await asyncio.to_thread(checkpoint.identity, weights=True)

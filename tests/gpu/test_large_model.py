@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 
 @functools.cache
 def random_tensor(shape):
-    """Tensors of one shape share their memory, so the file has 3 GB in place of 51."""
+    """Tensors of one shape share their memory, so the file has 2 GB in place of 51."""
     values = torch.randn(shape, device="cuda")
     values = 1 + values / 8 if len(shape) == 1 else values * math.prod(shape[1:]) ** -0.5
     return values.bfloat16().cpu()
