@@ -1,7 +1,8 @@
 """The `chiasm` command."""
 
-import contextlib
+import asyncio
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -10,8 +11,7 @@ from typing import Annotated
 import typer
 
 from chiasm import __version__
-from chiasm.ask import stream_answer, user_message
-from chiasm.command import command
+from chiasm.command import command, showing_errors
 from chiasm.launcher import Deployment, Settings
 from chiasm.options import (
     CommonOptions,
@@ -21,8 +21,9 @@ from chiasm.options import (
     LauncherOptions,
     LlmOptions,
     Model,
+    lmdeploy,
 )
-from chiasm.ports import free_port
+from chiasm.options.client import ApiKey, BatchOptions, MaxTokens, ModelOrUrl, Temperature
 from chiasm.process import set_up_logging
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -56,7 +57,10 @@ def serve(
     launcher: LauncherOptions,
     encoder: EncoderOptions,
 ) -> None:
-    """Start the gateway, the LLM service and the encoders, and keep them running."""
+    """Start the gateway, the LLM service and the encoders, and keep them running.
+
+    `chiasm serve api_server MODEL` takes LMDeploy's options as well.
+    """
     set_up_logging("serve", common.log_level)
     terminated = threading.Event()
     with Deployment(Settings(model, common, compute, encoder, llm, gateway, launcher)) as services:
@@ -70,9 +74,7 @@ def serve(
 @app.command()
 @command
 def ask(
-    model: Annotated[
-        str, typer.Argument(help="A model id, a checkpoint folder, or a running gateway's URL.")
-    ],
+    model: ModelOrUrl,
     question: str,
     common: CommonOptions,
     compute: ComputeOptions,
@@ -82,29 +84,71 @@ def ask(
     image: Annotated[
         list[Path] | None, typer.Option(help="A picture to ask about. May be repeated.")
     ] = None,
-    max_tokens: Annotated[int, typer.Option(help="The longest answer.", min=1)] = 512,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.", min=0, max=2)] = 0,
+    max_tokens: MaxTokens = 512,
+    temperature: Temperature = 0.0,
+    api_key: ApiKey = None,
 ) -> None:
     """Start the services, stream the answer to one question, and stop."""
+    from chiasm.client.ask import print_answer, question_about  # `serve` needs no client
+    from chiasm.client.connect import connect
+
     set_up_logging("ask", common.log_level)
-    message = user_message(question, image or [])
-    body = {"messages": [message], "max_tokens": max_tokens, "temperature": temperature}
-    with contextlib.ExitStack() as stack:
-        url = model
-        if not model.startswith(("http://", "https://")):
-            gateway = GatewayOptions(port=free_port())
-            settings = Settings(model, common, compute, encoder, llm, gateway, launcher)
-            url = stack.enter_context(Deployment(settings)).url
-        started = False
-        try:
-            for text in stream_answer(url, body, common.request_timeout):
-                shown = text if started else text.lstrip()
-                started = started or bool(shown)
-                print(shown, end="", flush=True)
-        finally:
-            if started:
-                print()
+    messages = question_about(question, image or [])
+    body = {"messages": messages, "max_tokens": max_tokens, "temperature": temperature}
+    settings = Settings(model, common, compute, encoder, llm, GatewayOptions(), launcher)
+    with connect(settings, api_key) as gateway:
+        asyncio.run(print_answer(gateway, body))
+
+
+@app.command()
+@command
+def batch(
+    model: ModelOrUrl,
+    source: Annotated[
+        Path, typer.Argument(metavar="INPUT", help="A folder of pictures, or a JSONL file.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The JSONL file to write, or to go on with.")
+    ],
+    own: BatchOptions,
+    common: CommonOptions,
+    compute: ComputeOptions,
+    llm: LlmOptions,
+    launcher: LauncherOptions,
+    encoder: EncoderOptions,
+    api_key: ApiKey = None,
+) -> None:
+    """Answer a folder of pictures or a file of requests. Run it again to resume."""
+    from chiasm.batch.job import Job
+
+    set_up_logging("batch", common.log_level)
+    settings = Settings(model, common, compute, encoder, llm, GatewayOptions(), launcher)
+    Job(source, own).run(settings, api_key, output)
+
+
+@app.command("check_env", hidden=True)
+@app.command()
+@command
+def doctor(
+    compute: ComputeOptions,
+    llm: LlmOptions,
+    encoder: EncoderOptions,
+    model: Annotated[str | None, typer.Argument(help="A model whose fit to check.")] = None,
+) -> None:
+    """Check this machine, and print what a bug report needs."""
+    from chiasm.doctor import examine
+
+    if not examine(model, compute, llm, encoder):
+        raise typer.Exit(1)
+
+
+def _warn(message: str) -> None:
+    typer.echo(f"Warning: {message}", err=True)
 
 
 def main() -> None:
-    app(prog_name="chiasm")
+    arguments = sys.argv[1:]
+    if arguments[:2] == ["serve", "api_server"]:
+        with showing_errors():
+            arguments = ["serve", *lmdeploy.serve_arguments(arguments[2:], _warn)]
+    app(arguments, prog_name="chiasm")

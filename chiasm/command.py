@@ -1,14 +1,24 @@
 """Turns a function that takes option groups into a Typer command."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import typer
 
 from chiasm.errors import ChiasmError, FatalError
+
+
+@contextlib.contextmanager
+def showing_errors() -> Iterator[None]:
+    try:
+        yield
+    except (FatalError, ChiasmError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise SystemExit(1) from None
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -29,11 +39,8 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
             name: group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
             for name, group in groups.items()
         }
-        try:
+        with showing_errors():
             function(**values, **built)
-        except (FatalError, ChiasmError) as error:
-            typer.echo(f"Error: {error}", err=True)
-            raise typer.Exit(1) from None
 
     keywords = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in parameters]
     run.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
@@ -41,7 +48,11 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def run_command(function: Callable[..., None], name: str) -> None:
+def app_of(function: Callable[..., None]) -> typer.Typer:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command()(command(function))
-    app(prog_name=name)
+    return app
+
+
+def run_command(function: Callable[..., None], name: str) -> None:
+    app_of(function)(prog_name=name)

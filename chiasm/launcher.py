@@ -1,7 +1,9 @@
 """Runs the three services on this machine."""
 
 import dataclasses
+import shutil
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +14,8 @@ import grpc
 import httpx
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from chiasm.checkpoint import Checkpoint
+from chiasm.checkpoint import FOLDER_VARIABLE, Checkpoint
+from chiasm.errors import FatalError
 from chiasm.models import describe
 from chiasm.options import (
     CommonOptions,
@@ -24,8 +27,9 @@ from chiasm.options import (
     to_arguments,
 )
 from chiasm.placement import count_gpus, place, place_encoders
-from chiasm.ports import http_url, listen
-from chiasm.supervisor import Supervised
+from chiasm.ports import listen
+from chiasm.process import spawn
+from chiasm.supervisor import Probes, Supervised
 
 _POLL_S = 0.1
 _EXIT_S = 3.0
@@ -49,16 +53,25 @@ class Deployment:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self.url = http_url(settings.gateway.host, settings.gateway.port)
+        self.encoders: list[str] = []
         self._settings = settings
         self._services: list[Supervised] = []
 
     def __enter__(self) -> Self:
-        self._sockets = tempfile.TemporaryDirectory(prefix="chiasm-")
-        self._http = httpx.Client(base_url=self.url, timeout=2, trust_env=False, verify=False)
+        # Not a TemporaryDirectory, which any forked child of a user's script deletes as it exits.
+        self._sockets = tempfile.mkdtemp(prefix="chiasm-")
+        self._gateway = self._gateway_options()
+        self.url = self._gateway.url
+        socket = self.url.removeprefix("unix:") if self.url.startswith("unix:") else None
+        self._http = httpx.Client(
+            base_url="http://localhost" if socket else self.url,
+            # Its certificate need not name the address that this machine reaches it by.
+            transport=httpx.HTTPTransport(uds=socket, verify=False),
+            trust_env=False,
+        )
         try:
             self._start()
-            while not self._responds("/health"):
+            while not self._responds("/health", 2):
                 self.check(restart=False)
                 time.sleep(_POLL_S)
         except BaseException:
@@ -93,11 +106,15 @@ class Deployment:
                 service.wait_or_kill(deadline)
         finally:
             self._http.close()
-            self._sockets.cleanup()
+            shutil.rmtree(self._sockets, ignore_errors=True)
+
+    def _gateway_options(self) -> GatewayOptions:
+        return self._settings.gateway
 
     def _start(self) -> None:
-        s = self._settings
-        listen(s.gateway.host, s.gateway.port).close()
+        s, gateway = self._settings, self._gateway
+        listen(gateway.host, gateway.port).close()
+        gateway.read_api_keys()  # to fail before a download
         checkpoint = Checkpoint.open(s.model)
         spec = describe(checkpoint)
         gpus = 0 if s.compute.device == "cpu" and not s.encoder.encoder_device else count_gpus()
@@ -106,44 +123,92 @@ class Deployment:
         devices = place_encoders(s.encoder.encoder_device, count, ranks, gpus)
         checkpoint.fetch_weights()
 
-        shared = [str(checkpoint.folder), *to_arguments(s.common)]
-        llm = f"unix:{self._sockets.name}/llm"
-        encoders = [f"unix:{self._sockets.name}/encoder-{n}" for n in range(count)]
-        gateway = dataclasses.replace(s.gateway, model_name=s.gateway.model_name or s.model)
-        arguments = [*shared, *to_arguments(gateway), f"--llm={llm}"]
-        self._add("gateway", "chiasm_gateway", arguments, partial(self._responds, "/readyz"))
+        # Keys stay out of the arguments, which every user of the machine can read.
+        env = {FOLDER_VARIABLE: str(checkpoint.folder), "CHIASM_API_KEYS": gateway.api_keys or ""}
+
+        def add(name: str, module: str, arguments: list[str], address: str | None) -> None:
+            arguments = [*to_arguments(s.common), *arguments, "--", s.model]
+            start = partial(spawn, module, arguments, env=env)
+            if address:
+                live, ready = (partial(_is_serving, address, part) for part in ("liveness", ""))
+            else:
+                live, ready = (partial(self._responds, path) for path in ("/livez", "/readyz"))
+            probes = Probes(live, ready, s.compute.stall_timeout)
+            self._services.append(Supervised(name, start, probes))
+
+        llm = f"unix:{self._sockets}/llm"
+        self.encoders = encoders = [f"unix:{self._sockets}/encoder-{n}" for n in range(count)]
+        arguments = [*to_arguments(dataclasses.replace(gateway, api_keys=None)), f"--llm={llm}"]
+        add("gateway", "chiasm_gateway", arguments, None)
 
         compute = dataclasses.replace(
             s.compute, device="cpu" if "cpu" in ranks else ",".join(ranks)
         )
-        arguments = [*shared, *to_arguments(compute, s.llm), f"--listen={llm}"]
+        arguments = [*to_arguments(compute, s.llm), f"--listen={llm}"]
         if encoders:
             arguments.append(f"--encoder={','.join(encoders)}")
         if set(devices) & set(ranks) - {"cpu"}:
             arguments.append("--wait-for-encoder")
-        self._add("LLM service", "chiasm_llm", arguments, partial(_is_serving, llm))
+        add("LLM service", "chiasm_llm", arguments, llm)
 
         for number, (address, device) in enumerate(zip(encoders, devices, strict=True)):
             encoder = dataclasses.replace(s.encoder, encoder_device=device)
-            arguments = [*shared, *to_arguments(s.compute, encoder), f"--listen={address}"]
+            arguments = [*to_arguments(s.compute, encoder), f"--listen={address}"]
             name = "encoder" if count == 1 else f"encoder {number}"
-            self._add(name, "chiasm_encoder", arguments, partial(_is_serving, address))
+            add(name, "chiasm_encoder", arguments, address)
 
-    def _add(self, name: str, module: str, arguments: list[str], is_ready: partial[bool]) -> None:
-        self._services.append(Supervised(name, module, arguments, is_ready))
-
-    def _responds(self, path: str) -> bool:
+    def _responds(self, path: str, timeout_s: float) -> bool:
         try:
-            return self._http.get(path).is_success
+            return self._http.get(path, timeout=timeout_s).is_success
         except httpx.TransportError:
             return False
 
 
-def _is_serving(address: str) -> bool:
+class PrivateDeployment(Deployment):
+    """For one client in this process. It opens no port, and a thread restarts what fails."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._failure: FatalError | None = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._supervise, name="supervisor", daemon=True)
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self._thread.start()
+        return self
+
+    def check_alive(self) -> None:
+        """Raises once the services will not answer again."""
+        if self._stopping.is_set():
+            raise FatalError("The services have been closed.")
+        if self._failure:
+            raise FatalError(str(self._failure))
+
+    def stop(self) -> None:
+        self._stopping.set()
+        # The garbage collector may call this on any thread.
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join()
+        super().stop()
+
+    def _gateway_options(self) -> GatewayOptions:
+        host = f"unix:{self._sockets}/gateway"
+        return dataclasses.replace(self._settings.gateway, host=host)
+
+    def _supervise(self) -> None:
+        try:
+            while not self._stopping.wait(_POLL_S):
+                self.check()
+        except FatalError as error:
+            self._failure = error
+
+
+def _is_serving(address: str, service: str, timeout_s: float) -> bool:
     with grpc.insecure_channel(address) as channel:
         health: Any = health_pb2_grpc.HealthStub(channel)
         try:
-            reply = health.Check(health_pb2.HealthCheckRequest(), 1)
+            reply = health.Check(health_pb2.HealthCheckRequest(service=service), timeout_s)
         except grpc.RpcError:
             return False
     return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)

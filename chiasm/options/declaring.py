@@ -23,16 +23,21 @@ def share(value: float) -> float:
     return value
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def as_argument(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return flag(name if value else f"no_{name}")
+    return f"{flag(name)}={value}"
+
+
 def to_arguments(*groups: Any) -> list[str]:
     """The command-line arguments that rebuild these groups in another process."""
-    arguments = []
-    for group in groups:
-        for field in dataclasses.fields(group):
-            value, flag = getattr(group, field.name), field.name.replace("_", "-")
-            if value == field.default:
-                continue
-            if isinstance(value, bool):
-                arguments.append(f"--{flag}" if value else f"--no-{flag}")
-            else:
-                arguments.append(f"--{flag}={value}")
-    return arguments
+    return [
+        as_argument(field.name, value)
+        for group in groups
+        for field in dataclasses.fields(group)
+        if (value := getattr(group, field.name)) != field.default
+    ]

@@ -70,6 +70,26 @@ def test_single_services_start_in_any_order(tiny, reference):
                 reference.check([user(picture(0))], gateway.chat([user(picture(0))]))
 
 
+def test_lmdeploys_command_line(tiny, reference):
+    line = (
+        "--backend turbomind --server-name 127.0.0.1 --model-format awq --log-level INFO "
+        "--cache-max-entry-count 0.05 --session-len 256000 --model-name x --api-keys k1 k2"
+    )
+    link = tiny.with_name("as-typed")
+    link.symlink_to(tiny)
+    with serving("api_server", link, *line.split(), *CPU_FLOAT32) as server:
+        warnings = [line.split()[1] for line in server.log.splitlines() if "Warning:" in line]
+        assert warnings == ["--backend", "--model-format"]
+        assert server.http.get("/v1/models").status_code == 401
+        server.client.api_key = "k2"
+        assert server.model == "x"
+        reference.check([user("Hi")], server.chat([user("Hi")]))
+        assert server.encoder_info().model.name == str(link)
+        assert "--api-key" in failure_of("chiasm", "ask", server.url, "Hi")
+        ask = [sys.executable, "-m", "chiasm", "ask", server.url, "Hi", "--max-tokens=1"]
+        assert subprocess.check_output([*ask, "--api-key=k1"])
+
+
 def test_an_unsupported_checkpoint(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"architectures": ["MambaForCausalLM"]}))
     assert "MambaForCausalLM, which Chiasm does not" in failure_of("chiasm", "serve", tmp_path)

@@ -1,0 +1,1 @@
+"""`chiasm batch`. docs/batch.md describes what it reads and writes."""

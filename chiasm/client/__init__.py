@@ -1,0 +1,1 @@
+"""The client of a gateway, which `ask`, `batch` and `pipeline()` share."""
