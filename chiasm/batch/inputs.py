@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -149,8 +150,10 @@ def _object_in(line: str) -> Json:
     """Without its nulls, which is how tables write an empty cell."""
     if not line.isascii() and _NOT_TEXT.search(line):
         raise ValueError("it is not UTF-8. Save the file as UTF-8")
+    if line.startswith("["):
+        raise ValueError("it begins a JSON array. Put one object on each line, as `jq -c .[]` does")
     try:
-        record = json.loads(line)
+        record = json.loads(line, parse_float=_number, parse_constant=_number)
     except json.JSONDecodeError as error:
         raise ValueError(f"it is not valid JSON ({error.msg}, column {error.colno})") from None
     except RecursionError:
@@ -158,6 +161,13 @@ def _object_in(line: str) -> Json:
     if not isinstance(record, dict):
         raise ValueError("it is not a JSON object")
     return {key: value for key, value in record.items() if value is not None}
+
+
+def _number(text: str) -> float | None:
+    """Where a column of integers has gaps, pandas writes 12.0 and NaN."""
+    if math.isinf(value := float(text)):
+        raise ValueError(f"{text:.40} is not a finite number")
+    return None if math.isnan(value) else int(value) if value.is_integer() else value
 
 
 def _request(body: Json) -> Json:

@@ -203,7 +203,7 @@ def test_another_job_is_not_mixed_in(fake, tmp_path, out):
 
 
 def test_errors_stay_until_they_are_mended_or_retried(fake, tmp_path, out):
-    source = jsonl(tmp_path, {"image": "late.png", "prompt": "a"}, ["b"], {"prompt": "c\u2028"})
+    source = jsonl(tmp_path, {"image": "late.png", "prompt": "a"}, "b", {"prompt": "c\u2028"})
     assert "Line 2: it is not a JSON object" in batch(fake.url, source, out)
     assert texts(out) == {1: "invalid_image", "line 2": "invalid_request", 3: "c\u2028"}
 

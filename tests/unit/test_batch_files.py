@@ -30,7 +30,9 @@ def test_the_way_a_file_was_saved_changes_nothing(tmp_path, encoding, gap):
     ("line", "name", "problem"),
     [
         (b'{"prompt": "cut', "line 3", "not valid JSON"),
-        (b"[" * 100_000, "line 3", "nested too deeply"),
+        (b'[{"prompt": "?"}]', "line 3", "one object on each line"),
+        (b'{"prompt": "?", "temperature": Infinity}', "line 3", "not a finite number"),
+        (b'{"a": ' * 100_000, "line 3", "nested too deeply"),
         (b'{"prompt": "caf\xe9"}', "line 3", "not UTF-8"),
         (b'{"id": "a", "prompt": "?"}', "line 3", "line 1 has the id 'a'"),
         (b'{"id": [], "prompt": "?"}', "line 3", "a string or an integer"),
@@ -48,6 +50,11 @@ def test_a_bad_line_is_named_by_its_number(tmp_path, line, name, problem):
     first, bad, last = read(tmp_path, good % b"a" + b"\n" + line + b"\n" + good % b"z")
     assert (first.problem, last.problem, bad.id) == (None, None, name)
     assert bad.problem.startswith("Line 3: ") and problem in bad.problem
+
+
+def test_numbers_as_pandas_writes_them(tmp_path):
+    (found,) = read(tmp_path, b'{"id": 7.0, "image": "a", "max_tokens": 12.0, "temperature": NaN}')
+    assert json.dumps([found.id, found.fields]) == '[7, {"images": ["a"], "max_tokens": 12}]'
 
 
 def test_a_row_torn_at_any_byte_is_forgotten(tmp_path):
