@@ -2,32 +2,25 @@
 
 from dataclasses import dataclass, replace
 
-# `opening` is the BOS token, if the tokenizer has one.
-SOURCE = """\
-{{- opening + lead -}}
-{%- if system and messages[0].role != "system" -%}
-    {%- set messages = [{"role": "system", "content": system}] + messages -%}
-{%- endif -%}
-{%- for message in messages -%}
-    {{- header.replace("ROLE", message.role) + message.content + end + gap -}}
-{%- endfor -%}
-{%- if add_generation_prompt -%}
-    {{- header.replace("ROLE", "assistant") -}}
-{%- endif -%}
-"""
-
 
 @dataclass(frozen=True)
 class NamedTemplate:
-    """The variables of `SOURCE`."""
-
+    # What starts a turn, with {} for the role.
     header: str
     # The token that ends a turn, and what follows it.
     end: str
     gap: str
     # The default system message.
     system: str | None
+    # What follows the BOS.
     lead: str = ""
+
+    def source(self, opening: str) -> str:
+        """As Jinja. `opening` is the BOS, if the tokenizer writes one."""
+        turn = f"{self.header!r}.format(m.role) + m.content + {self.end + self.gap!r}"
+        start, answer = repr(opening + self.lead), repr(self.header.format("assistant"))
+        turns = "{% for m in messages %}{{ " + turn + " }}{% endfor %}"
+        return "{{ " + start + " }}" + turns + "{{ " + answer + " }}"
 
 
 _INTERNLM = "You are an AI assistant whose name is InternLM (书生·浦语)."
@@ -46,9 +39,9 @@ _INTERNVL2_5 = (
     "是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"
 )
 
-_CHATML = NamedTemplate("<|im_start|>ROLE\n", "<|im_end|>", "", _INTERNVL2)
+_CHATML = NamedTemplate("<|im_start|>{}\n", "<|im_end|>", "", _INTERNVL2)
 # InternVL's tokenizer for Phi-3 puts a space between the BOS and the prompt.
-_PHI3 = NamedTemplate("<|ROLE|>\n", "<|end|>", "", _INTERNVL2, lead=" ")
+_PHI3 = NamedTemplate("<|{}|>\n", "<|end|>", "", _INTERNVL2, lead=" ")
 
 NAMED_TEMPLATES = {
     "Hermes-2": _CHATML,

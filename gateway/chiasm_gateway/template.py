@@ -13,7 +13,7 @@ from chiasm.checkpoint import Checkpoint
 from chiasm.errors import ChiasmError, FatalError, invalid
 from chiasm.models import ModelSpec
 from chiasm.tokenizer import named_token, opening
-from chiasm_gateway.named_templates import NAMED_TEMPLATES, SOURCE
+from chiasm_gateway.named_templates import NAMED_TEMPLATES, NamedTemplate
 
 _TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 _CHOICES = f"--chat-template takes a Jinja file, or one of {', '.join(NAMED_TEMPLATES)}."
@@ -22,35 +22,37 @@ _CHOICES = f"--chat-template takes a Jinja file, or one of {', '.join(NAMED_TEMP
 class ChatTemplate:
     """Offers what transformers offers a template, so that both write the same prompt."""
 
-    def __init__(
-        self, source: str, tokens: dict[str, str], placeholder: str = "", **constants: Any
-    ) -> None:
+    def __init__(self, source: str, tokens: dict[str, str], placeholder: str) -> None:
         self.tokens = tokens
         self._placeholder = placeholder
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": _now, **constants}
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": _now}
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateError as error:
             raise FatalError(f"The chat template is broken: {error}.") from None
         self._takes_parts = self._reads_parts()
 
-    @classmethod
-    def of(cls, checkpoint: Checkpoint, spec: ModelSpec, choice: str | None) -> "ChatTemplate":
+    @staticmethod
+    def of(checkpoint: Checkpoint, spec: ModelSpec, choice: str | None) -> "ChatTemplate":
         """`choice` is a built-in template's name, or a Jinja file."""
         tokens = {name: text for name in _TOKEN_NAMES if (text := named_token(checkpoint, name))}
-        name = choice or spec.template
-        if name not in NAMED_TEMPLATES:
-            source = _read_file(choice) if choice else _own_source(checkpoint, spec)
-            return cls(source, tokens, spec.placeholder)
-        named = NAMED_TEMPLATES[name]
-        if spec.system_message is not None and not choice:
-            named = dataclasses.replace(named, system=spec.system_message)
-        constants = dataclasses.asdict(named) | {"opening": opening(checkpoint)}
-        return cls(SOURCE, tokens | {"eos_token": named.end}, spec.placeholder, **constants)
+        name, own = choice or spec.template, _own_source(checkpoint)
+        if name in NAMED_TEMPLATES:
+            named = NAMED_TEMPLATES[name]
+            if spec.system_message is not None and not choice:
+                named = dataclasses.replace(named, system=spec.system_message)
+            with_tools = ChatTemplate(own, tokens, spec.placeholder) if "tools" in own else None
+            return _BuiltIn(named, opening(checkpoint), tokens, spec.placeholder, with_tools)
+        if choice:
+            return ChatTemplate(_read_file(choice), tokens, spec.placeholder)
+        if name or not own:
+            problem = f"names the unknown chat template {name}" if name else "has no chat template"
+            raise FatalError(f"{checkpoint.name} {problem}. {_CHOICES}")
+        return ChatTemplate(own, tokens, spec.placeholder)
 
     def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
         """Each message's content is a list of text and image parts."""
@@ -81,12 +83,35 @@ class ChatTemplate:
         return "".join(part.get("text", f"{self._placeholder}\n") for part in parts)
 
 
-def _own_source(checkpoint: Checkpoint, spec: ModelSpec) -> str:
-    if spec.template is not None:
-        raise FatalError(
-            f"{checkpoint.name} names the chat template {spec.template!r}, which is not built in. "
-            + _CHOICES
-        )
+class _BuiltIn(ChatTemplate):
+    """These formats have no tools. A chat with tools takes the base model's template, if it has."""
+
+    def __init__(
+        self,
+        named: NamedTemplate,
+        opening: str,
+        tokens: dict[str, str],
+        placeholder: str,
+        with_tools: ChatTemplate | None,
+    ) -> None:
+        super().__init__(named.source(opening), tokens | {"eos_token": named.end}, placeholder)
+        self._system = named.system
+        self._with_tools = with_tools
+
+    def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+        if self._system and all(message["role"] != "system" for message in messages[:1]):
+            messages = [
+                {"role": "system", "content": [{"type": "text", "text": self._system}]},
+                *messages,
+            ]
+        if self._with_tools and (
+            variables.get("tools") or any("tool_calls" in m for m in messages)
+        ):
+            return self._with_tools.render(messages, **variables)
+        return super().render(messages, **variables)
+
+
+def _own_source(checkpoint: Checkpoint) -> str:
     source = (
         checkpoint.text("chat_template.jinja")
         or checkpoint.json("chat_template.json").get("chat_template")
@@ -94,9 +119,7 @@ def _own_source(checkpoint: Checkpoint, spec: ModelSpec) -> str:
     )
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}.get("default")
-    if not source:
-        raise FatalError(f"{checkpoint.name} has no chat template. {_CHOICES}")
-    return str(source)
+    return str(source or "")
 
 
 def _read_file(choice: str) -> str:

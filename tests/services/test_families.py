@@ -106,9 +106,14 @@ FAMILIES = {
         vocabularies.llama3,
         CHATML,
         PHI_JINJA,
+        degrees=(2,),
     ),
     "Phi-3-vision": Family(PHI3_VISION, vocabularies.phi3_json, PHI_SPACED),
-    "internlm2-chat": Family(INTERNLM2, vocabularies.internlm2, CHATML_SPACED),
+    "internlm2-chat": Family(
+        INTERNLM2 | {"num_attention_heads": 12, "num_key_value_heads": 4},
+        vocabularies.internlm2,
+        CHATML_SPACED,
+    ),
     "Llama-3.2": Family(
         LLAMA
         | {"rope_scaling": LLAMA3_ROPE | {"original_max_position_embeddings": 64}}
@@ -116,9 +121,12 @@ FAMILIES = {
         vocabularies.llama3,
         CHATML_SPACED,
         CHATML_JINJA,
+        degrees=(2,),
     ),
-    "Qwen2-AWQ": Family(awq(QWEN2), vocabularies.qwen_merges, CHATML_SPACED, CHATML_JINJA),
-    "Qwen3": Family(QWEN3, vocabularies.qwen_json, CHATML_SPACED, CHATML_JINJA),
+    "Qwen2-AWQ": Family(
+        awq(QWEN2), vocabularies.qwen_merges, CHATML_SPACED, CHATML_JINJA, degrees=(2,)
+    ),
+    "Qwen3": Family(QWEN3, vocabularies.qwen_json, CHATML_SPACED, CHATML_JINJA, degrees=(2,)),
     "Phi-3": Family(PHI3, vocabularies.phi3_json, PHI_SPACED, PHI_JINJA),
 }
 

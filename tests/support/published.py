@@ -49,7 +49,8 @@ class Model(torch.nn.Module):
     def __init__(self, config):
         super().__init__()
         self.config, self.layout = config, config["architectures"][0]
-        language = _native_language(language_of(config))
+        # Every InternVL stores its output head, even one whose `llm_config` says that it is tied.
+        language = _native_language(language_of(config), config.get("tie_word_embeddings", False))
         self.decoder = tf.AutoModelForCausalLM.from_config(language, dtype=torch.float32)
         self.vision = None
         if self.layout == "Phi3VForCausalLM":
@@ -113,7 +114,7 @@ class _Phi3Vision(torch.nn.Module):
         )
 
 
-def _native_language(config):
+def _native_language(config, tied):
     """InternLM2 is Llama, with its tensors rearranged."""
     kind = {"internlm2": "llama", "phi3_v": "phi3"}.get(config["model_type"], config["model_type"])
     keys = re.compile(r"_size$|^num_(hidden|attention|key)|^rope_|_embeddings$|_eps$|^head_dim$")
@@ -122,8 +123,7 @@ def _native_language(config):
         rope_type = scaling.get("rope_type") or scaling["type"].replace("su", "longrope")
         settings["rope_scaling"] = {k: v for k, v in scaling.items() if k != "type"}
         settings["rope_scaling"]["rope_type"] = rope_type
-    # Every InternVL stores its output head, even one whose config says that it is tied.
-    settings["tie_word_embeddings"] = config.get("tie_word_embeddings", False)
+    settings["tie_word_embeddings"] = tied
     tokens = dict(bos_token_id=None, eos_token_id=None, pad_token_id=None)
     return tf.AutoConfig.for_model(kind, **settings, **tokens)
 

@@ -9,6 +9,7 @@ from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_t
 
 from chiasm.models.idefics3 import Idefics3Tiler
 from chiasm.models.internvl import InternVLTiler
+from chiasm.models.phi3_vision import Phi3Tiler
 
 rng = random.Random(0)
 SIZES = [(1, 1), (22, 3), (1093, 5), (5, 1093), (633, 633), (634, 634), (951, 951), (1600, 900)]
@@ -42,3 +43,31 @@ def test_idefics3_takes_the_largest_grid_within_a_limit():
     assert [tiler.plan(800, 600, most).tiles for most in (0, 12, 11, 4, 1)] == [13, 13, 10, 5, 1]
     fence = "<fake_token_around_image>"
     assert tiler.layout(tiler.plan(800, 600, 1)) == (f"{fence}<global-img><image>{fence}", [64])
+
+
+@pytest.mark.parametrize(
+    "size, grid, rows",
+    [
+        ((500, 500), (4, 4), 2509),
+        ((640, 480), (4, 3), 1921),
+        ((1920, 1080), (5, 3), 2353),
+        ((1080, 1920), (3, 5), 2377),
+        ((4000, 100), (16, 1), 2473),
+        ((100, 4000), (1, 16), 2653),
+        # The model's own processor would scale this one to no height at all.
+        ((6000, 1), (16, 1), 2473),
+    ],
+)
+def test_phi3_vision_grid(size, grid, rows):
+    plan = Phi3Tiler(max_tiles=16).plan(*size, 0)
+    assert ((plan.grid_columns, plan.grid_rows), plan.rows) == (grid, rows)
+    assert min(min(size) for size in plan.resizes) > 0
+
+
+def test_phi3_vision_needs_only_the_tiles_of_the_wanted_rows():
+    plan = Phi3Tiler(max_tiles=16).plan(640, 480, 0)
+    strip = 12 * (4 * 12 + 1)
+    ((first, runs),) = plan.parts_for(range(strip, strip + 5))
+    assert first == strip
+    assert {run.tile for run in runs if run.tile >= 0} == {4, 5, 6, 7}
+    assert len(plan.parts_for(range(strip - 1, 3 * strip + 1))) == 4

@@ -108,9 +108,14 @@ class _LayerReader:
         heads, kv_heads = self.shard.heads, self.shard.kv_heads
         if "grouped_qkv" in spec.tensors:
             group = spec.heads // spec.kv_heads
-            places = [head + head // group * 2 for head in heads]
-            places += [kv * (group + 2) + group + n for n in (0, 1) for kv in kv_heads]
-            return [_Outputs("grouped_qkv", _scaled(range(n, n + 1), size)) for n in places]
+            # A rank has whole groups, or some of the queries of one.
+            first = heads.start % group
+            queries = range(first, first + min(len(heads), group))
+            return [
+                _Outputs("grouped_qkv", _scaled(places, size, kv * (group + 2) * size))
+                for places in (queries, range(group, group + 1), range(group + 1, group + 2))
+                for kv in kv_heads
+            ]
         wanted = (heads, kv_heads, kv_heads)
         if "qkv" in spec.tensors:
             starts = (0, spec.heads * size, (spec.heads + spec.kv_heads) * size)
