@@ -64,13 +64,21 @@ def matvec(
     assert x.is_contiguous() and weight.is_contiguous()
     size_out, size_in = len(weight) // (2 if gated else 1), weight.shape[1]
     out = x.new_empty(1, size_out, dtype=dtype or x.dtype)
-    # Fastest is a program that asks for all of its weights at once, if they fit its registers.
-    rows, block = 2, triton.next_power_of_2(size_in) if size_in <= 4096 else 2048
+    rows, block, warps = _tiling(size_in, weight.itemsize)
     _matvec[(triton.cdiv(size_out, rows),)](
         out, x, weight, scales, bias, size_out, size_in, gated, rows, block,
-        num_warps=8 if block > 1024 else 4, **chained(x.device),
+        num_warps=warps, **chained(x.device),
     )  # fmt: skip
     return out
+
+
+def _tiling(size_in: int, itemsize: int) -> tuple[int, int, int]:
+    """A program's rows, the columns it loads at once, and its warps. Measured on an H200."""
+    if itemsize == 1:
+        return 4, 512, 2
+    # Fastest is a program that asks for all of its weights at once, if they fit its registers.
+    block = triton.next_power_of_2(size_in) if size_in <= 4096 else 2048
+    return 2, block, 8 if block > 1024 else 4
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

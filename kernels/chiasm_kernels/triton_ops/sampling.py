@@ -1,4 +1,4 @@
-"""Sampling without a sort: top-k and top-p become one cut-off value, found by bisection."""
+"""Sampling without a sort: top-k by bisection, and top-p by drawing again."""
 
 import torch
 import triton
@@ -7,15 +7,15 @@ from torch import Tensor
 
 
 @triton.jit
-def _weigh(row, cut, peak, coolness, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """The sum of exp((x - peak) * coolness) over x >= cut, and the values on both sides of cut."""
+def _weigh_above(row, level, peak, coolness, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """The sum of exp((x - peak) * coolness) over x > level, and the nearest values on each side."""
     total = tl.zeros((BLOCK,), tl.float32)
     above = tl.full((BLOCK,), float("inf"), tl.float32)
     below = tl.full((BLOCK,), -float("inf"), tl.float32)
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         x = tl.load(row + ids, ids < VOCAB, -float("inf"))
-        kept = x >= cut
+        kept = x > level
         total += tl.where(kept, tl.exp((tl.where(kept, x, peak) - peak) * coolness), 0.0)
         above = tl.minimum(above, tl.where(kept, x, float("inf")))
         below = tl.maximum(below, tl.where(kept, -float("inf"), x))
@@ -23,18 +23,15 @@ def _weigh(row, cut, peak, coolness, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _cut_off(row, low, peak, target, coolness, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """The largest value in low..peak at which `_weigh` reaches `target`.
-
-    Both bounds move onto values of the row, so each pass rules out at least one.
-    """
+def _kth_largest(row, k, low, peak, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Bisects. Both bounds move onto values of the row, so each pass rules out at least one."""
     high = peak
     while low < high:
         middle = 0.5 * low + 0.5 * high
-        middle = tl.where(middle > low, middle, high)
-        total, above, below = _weigh(row, middle, peak, coolness, VOCAB, BLOCK)
-        low = tl.where(total >= target, above, low)
-        high = tl.where(total >= target, high, below)
+        middle = tl.where((low < middle) & (middle < high), middle, low)
+        count, above, below = _weigh_above(row, middle, peak, 0.0, VOCAB, BLOCK)
+        low = tl.where(count >= k, above, low)
+        high = tl.where(count >= k, high, below)
     return low
 
 
@@ -60,6 +57,24 @@ def _first_best(best, best_ids, VOCAB: tl.constexpr):
 
 
 @triton.jit
+def _draw(row, cut, peak, coolness, min_p, key, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """A token from those of at least `cut`, and their mass."""
+    low_key = tl.load(key).to(tl.uint32, bitcast=True)
+    high_key = tl.load(key + 1).to(tl.uint32, bitcast=True)
+    best, best_ids = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    mass = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        x = tl.load(row + ids, ids < VOCAB, -float("inf"))
+        scaled = tl.where(x >= cut, (x - peak) * coolness, -float("inf"))
+        weight = tl.exp(scaled)
+        mass += weight
+        x = tl.where(weight >= min_p, scaled + _gumbel(ids, low_key, high_key), -float("inf"))
+        best_ids, best = tl.where(x > best, ids, best_ids), tl.where(x > best, x, best)
+    return _first_best(best, best_ids, VOCAB), tl.sum(mass)
+
+
+@triton.jit
 def _sample(tokens, logits, settings, keys, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     index = tl.program_id(0)
     row = logits + index.to(tl.int64) * VOCAB
@@ -79,22 +94,18 @@ def _sample(tokens, logits, settings, keys, VOCAB: tl.constexpr, BLOCK: tl.const
     if (temperature > 0) & (token >= 0):
         top_k, top_p = tl.load(settings + 4 * index + 1), tl.load(settings + 4 * index + 2)
         min_p, coolness = tl.load(settings + 4 * index + 3), 1.0 / temperature
+        key = keys + 2 * index
         if (top_k > 0) & (top_k < VOCAB):
-            cut = _cut_off(row, cut, peak, top_k, 0.0 * coolness, VOCAB, BLOCK)
-        if top_p < 1:
-            mass, _above, _below = _weigh(row, cut, peak, coolness, VOCAB, BLOCK)
-            cut = _cut_off(row, cut, peak, top_p * mass, coolness, VOCAB, BLOCK)
-        low_key = tl.load(keys + 2 * index).to(tl.uint32, bitcast=True)
-        high_key = tl.load(keys + 2 * index + 1).to(tl.uint32, bitcast=True)
-        best = tl.full((BLOCK,), -float("inf"), tl.float32)
-        for start in range(0, VOCAB, BLOCK):
-            ids = start + tl.arange(0, BLOCK)
-            x = tl.load(row + ids, ids < VOCAB, -float("inf"))
-            scaled = (x - peak) * coolness
-            kept = (x >= cut) & (tl.exp(scaled) >= min_p)
-            x = tl.where(kept, scaled + _gumbel(ids, low_key, high_key), -float("inf"))
-            best_ids, best = tl.where(x > best, ids, best_ids), tl.where(x > best, x, best)
-        token = _first_best(best, best_ids, VOCAB)
+            cut = _kth_largest(row, top_k, cut, peak, VOCAB, BLOCK)
+        token, mass = _draw(row, cut, peak, coolness, min_p, key, VOCAB, BLOCK)
+        # The noise is fixed, so a winner that lies in the nucleus would have won among it alone.
+        unsure = top_p < 1
+        while unsure:
+            drawn = tl.load(row + token)
+            likelier, above, _below = _weigh_above(row, drawn, peak, coolness, VOCAB, BLOCK)
+            unsure = (likelier >= top_p * mass) & (drawn < peak)
+            if unsure:
+                token, _mass = _draw(row, above, peak, coolness, min_p, key, VOCAB, BLOCK)
     tl.store(tokens + index, token)
 
 
