@@ -1,6 +1,6 @@
 """Times single engine steps and tower batches on a GPU, and lists their slowest kernels.
 
-python -m benchmarks.steps MODEL
+python -m benchmarks.steps MODEL [--fp8]
 """
 
 import sys
@@ -53,13 +53,13 @@ def report(name, work):
 
 
 @torch.inference_mode()
-def main(model):
+def main(model, fp8):
     checkpoint, device = Checkpoint.open(model), open_device("cuda:0")
     spec = describe(checkpoint)
     weights = Weights(checkpoint, spec, device, torch.bfloat16)
     kernels = select_kernels(list(vars(Kernels())), Probes(device, torch.bfloat16))
     shards, group = split_decoder(spec.decoder, 1), Group(0, ["cuda:0"], "")
-    decoder = load_decoder(spec.decoder, weights, shards, group, kernels)
+    decoder = load_decoder(spec.decoder, weights, shards, group, kernels, fp8=fp8)
     packer = Packer(step_budget(256, on_gpu=True), spec.decoder.kv_heads, bucketed=True)
     runner = Runner(decoder, packer, BLOCKS, lambda: None)
     runner.cache.normal_()  # zeros would multiply faster than real keys do
@@ -76,4 +76,4 @@ def main(model):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], "--fp8" in sys.argv)

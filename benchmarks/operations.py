@@ -1,0 +1,166 @@
+"""Times each kernel against its twin and PyTorch's best built-in, at the InternVL3-8B sizes.
+
+    python -m benchmarks.operations
+
+The last column is the kernel's share of the ceiling that binds it, as measured on this card.
+Each case cycles through several copies of its inputs, which keeps all but the smallest out of L2.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.timing import graph_ms, replay_ms
+from chiasm_kernels import BLOCK_TOKENS, triton_ops, twins
+from chiasm_kernels.paging import plan_attention
+
+HIDDEN, MLP, HEADS, KV_HEADS, SIZE, VOCAB, PROMPT = 3584, 18944, 28, 4, 128, 151674, 2358
+COPIES = 6
+DEVICE = torch.device("cuda")
+
+
+@dataclass
+class Case:
+    operation: str
+    arguments: tuple
+    builtin: Callable | None
+    size_bytes: int = 0
+    flops: int = 0
+
+
+def normal(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, dtype=dtype, device=DEVICE)
+
+
+def add_norm():
+    residual, update = normal(PROMPT, HIDDEN).float(), normal(PROMPT, HIDDEN)
+    weight = normal(HIDDEN)
+
+    def builtin():
+        return F.rms_norm(residual.add_(update).bfloat16(), (HIDDEN,), weight)
+
+    return Case("add_norm", (residual, update, weight, 1e-6), builtin, 12 * update.numel())
+
+
+def silu_mul():
+    x = normal(PROMPT, 2 * MLP)
+    return Case("silu_mul", (x,), lambda: F.silu(x[:, :MLP]) * x[:, MLP:], 3 * x.numel())
+
+
+def product(operation, outputs, inputs):
+    x, weight = normal(1, inputs), normal(outputs, inputs)
+    return Case(operation, (x, weight), lambda: F.linear(x, weight), weight.nbytes)
+
+
+def rope():
+    qkv, cache = (
+        normal(PROMPT, HEADS + 2 * KV_HEADS, SIZE),
+        normal(2, 40, KV_HEADS, BLOCK_TOKENS, SIZE),
+    )
+    positions = torch.arange(PROMPT, dtype=torch.int32, device=DEVICE)
+    arguments = qkv, positions, positions, normal(PROMPT, SIZE).float().tanh() / 2, *cache
+    return Case("rope_and_store", arguments, None, 2 * qkv.nbytes)
+
+
+def attention(sequences, cached, new):
+    """The built-in is cuDNN on contiguous keys, which a server would first have to gather."""
+    blocks = -(-(cached + new) // BLOCK_TOKENS)
+    tables = [(cached, new, range(n * blocks, (n + 1) * blocks)) for n in range(sequences)]
+    q, cache = (
+        normal(sequences * new, HEADS, SIZE),
+        normal(2, sequences * blocks, KV_HEADS, BLOCK_TOKENS, SIZE),
+    )
+    dense = normal(2, sequences, KV_HEADS, cached + new, SIZE)
+
+    def builtin():
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            batched = q.view(sequences, new, HEADS, SIZE).transpose(1, 2)
+            return F.scaled_dot_product_attention(
+                batched, *dense, is_causal=new > 1, enable_gqa=True
+            )
+
+    arguments = q, *cache, plan_attention(tables, KV_HEADS).to(DEVICE), torch.empty_like(q)
+    flops = 4 * q.numel() * (cached + new // 2)
+    operation = "decode_attention" if new == 1 else "prefill_attention"
+    return Case(operation, arguments, builtin, dense.nbytes, flops)
+
+
+def sample(temperature, top_p):
+    logits = 3 * normal(128, VOCAB, dtype=torch.float32)
+    settings = torch.tensor([[temperature, 0, top_p, 0.0]], device=DEVICE).repeat(128, 1)
+    keys = torch.randint(1 << 30, (128, 2), dtype=torch.int32, device=DEVICE)
+
+    def builtin():
+        return logits.sort().values.softmax(1).cumsum(1) if temperature else logits.argmax(1)
+
+    return Case("sample", (logits, settings, keys), builtin, logits.nbytes)
+
+
+def resize():
+    image = torch.randint(256, (900, 1600, 3), dtype=torch.uint8, device=DEVICE)
+
+    def builtin():
+        wide = image.permute(2, 0, 1)[None].float()
+        return (
+            F.interpolate(wide, (896, 1792), mode="bicubic", antialias=True).clamp_(0, 255).byte()
+        )
+
+    return Case("resize", (image, 1792, 896, "bicubic"), builtin, image.nbytes + 896 * 1792 * 3)
+
+
+CASES = {
+    f"add_norm, {PROMPT} tokens": add_norm,
+    f"silu_mul, {PROMPT} tokens": silu_mul,
+    f"rope_and_store, {PROMPT} tokens": rope,
+    "gated_linear, 1 token": lambda: product("gated_linear", 2 * MLP, HIDDEN),
+    "linear (down), 1 token": lambda: product("linear", HIDDEN, MLP),
+    "logits, 1 token": lambda: product("logits", VOCAB, HIDDEN),
+    "decode_attention, 64 × 2400": lambda: attention(64, 2399, 1),
+    f"prefill_attention, {PROMPT}": lambda: attention(1, 0, PROMPT),
+    "sample, 128 greedy": lambda: sample(0, 1),
+    "sample, 128 with top-p": lambda: sample(1, 0.9),
+    "resize, 1600×900": resize,
+}
+
+
+def ceilings():
+    """Bytes read and FLOPs, per microsecond."""
+    big, square = normal(1 << 30), normal(8192, 8192)
+    return (
+        big.nbytes / (1e3 * replay_ms(big.view(1 << 14, -1).view(torch.int64).sum)),
+        2 * 8192**3 / (1e3 * replay_ms(lambda: square @ square, repeats=99)),
+    )
+
+
+def row(name, cases, bandwidth, rate):
+    def each(ops):
+        for case in cases:
+            getattr(ops, case.operation)(*case.arguments)
+
+    kernel_us = 1e3 * graph_ms(lambda: each(triton_ops)) / COPIES
+    # Some twins read on the host, so none is timed in a graph.
+    twin_us = 1e3 * replay_ms(lambda: each(twins), repeats=1) / COPIES
+    builtin = "none"
+    if cases[0].builtin:
+        builtin = f"{1e3 * graph_ms(lambda: [case.builtin() for case in cases]) / COPIES:.0f}"
+    floor_us, bound = max(
+        (cases[0].size_bytes / bandwidth, "memory"), (cases[0].flops / rate, "FLOP/s")
+    )
+    share = f"{floor_us / kernel_us:.0%} of {bound}"
+    return f"| {name} | {kernel_us:.0f} | {twin_us:.0f} | {builtin} | {share} |"
+
+
+@torch.inference_mode()
+def main():
+    bandwidth, rate = ceilings()
+    print(f"{torch.cuda.get_device_name()}: {bandwidth / 1e6:.2f} TB/s, {rate / 1e6:.0f} TFLOP/s\n")
+    print("| Operation | Kernel, µs | Twin, µs | Built-in, µs | Share |\n|---|---|---|---|---|")
+    for name, make in CASES.items():
+        print(row(name, [make() for _ in range(COPIES)], bandwidth, rate), flush=True)
+
+
+if __name__ == "__main__":
+    main()
