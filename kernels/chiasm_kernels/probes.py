@@ -70,7 +70,7 @@ class Probes:
         )
         weight = Packed.of(levels, zeros, self._normal(2, 66, groups) * self.hidden**-0.5 / 4)
         results = []
-        for tokens in (1, 3, 300):
+        for tokens in (1, 100, 300):
             x = self._normal(0, tokens, groups * GROUP)
             results += [operation(x, weight, self._normal(3, 66)), operation(x, weight, gated=True)]
         return results

@@ -17,11 +17,11 @@ from chiasm.tokenizer import load_tokenizer
 from chiasm_gateway.prompt import Message, PromptBuilder
 from chiasm_gateway.template import ChatTemplate
 from tests.support import configs, published, vocabularies
+from tests.support.families import INTERNVL2
 from tests.support.pictures import file_of, picture
 
 PICTURE = Image(file_of(picture(0)))
 IMAGE = f"<img>{'<IMG_CONTEXT>' * 256}</img>"
-INTERNVL2 = "你是由上海人工智能实验室联合商汤科技开发的书生多模态大模型，英文名叫InternVL, 是一个有用无害的人工智能助手。"  # noqa: E501
 FIRST, ANSWER = "What's in these  2 pictures?\n", "一只猫 🐈，and a dog."
 SECOND = " 请框出<ref>the cat</ref>, naïve 12345!"
 CONVERSATION = [

@@ -1,7 +1,7 @@
 """Linear layers with 4-bit weights, laid out as `Packed` says.
 
-One token is bound by memory, and so is a small batch: both unpack in registers. A large batch is
-bound by arithmetic, so its weights are unpacked once and cuBLAS multiplies.
+One token, or a small batch, unpacks them in registers and so reads a quarter of the bytes. For a
+large batch the products take longer than the reading, so cuBLAS gets an unpacked copy.
 """
 
 import torch
@@ -16,7 +16,7 @@ from chiasm_kernels.triton_ops.pointwise import silu_mul
 
 _MOST_FUSED_TOKENS = 128
 # A fused product splits its inputs until it has about this many programs.
-_PROGRAMS = 512
+_PROGRAMS = 400
 
 
 @triton.jit
@@ -157,30 +157,25 @@ def _unpack(out, words, groups, COUNT: tl.constexpr, BLOCK: tl.constexpr, CHAINE
     tl.store(out + at.to(tl.int64)[:, None] * 128 + tl.arange(0, 128)[None, :], weight)
 
 
-def _one_token(
-    x: Tensor, weight: Packed, bias: Tensor | None, gated: bool, rows: int = 8, warps: int = 4
-) -> Tensor:
+def _one_token(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) -> Tensor:
     height, groups = weight.groups.shape
     out = x.new_empty(1, height // (1 + gated))
+    rows, quarters = 16, min(max(triton.next_power_of_2(4 * groups), 32), 128)
     _matvec[(triton.cdiv(height, rows),)](
-        out, x, weight.words, weight.groups, bias, out.shape[1], groups, gated, rows, 32 * warps,
-        num_warps=warps, **chained(x.device),
+        out, x, weight.words, weight.groups, bias, out.shape[1], groups, gated, rows, quarters,
+        num_warps=quarters // 32, **chained(x.device),
     )  # fmt: skip
     return out
 
 
-def _few_tokens(
-    x: Tensor, weight: Packed, bias: Tensor | None, gated: bool,
-    rows: int = 64, warps: int = 4, stages: int = 3, programs: int = _PROGRAMS,
-) -> Tensor:  # fmt: skip
-    height, groups = weight.groups.shape
+def _few_tokens(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) -> Tensor:
+    (height, groups), rows = weight.groups.shape, 128
     blocks = triton.cdiv(height, rows)
-    share = triton.cdiv(groups, max(1, programs // blocks))
+    share = triton.cdiv(groups, max(1, _PROGRAMS // blocks))
     partial = x.new_empty(triton.cdiv(groups, share), len(x), height, dtype=torch.float32)
     _matmul[blocks, len(partial)](
         partial, x, weight.words, weight.groups, len(x), height, groups, share,
-        rows, max(16, triton.next_power_of_2(len(x))),
-        num_warps=warps, num_stages=stages, **chained(x.device),
+        rows, max(16, triton.next_power_of_2(len(x))), **chained(x.device),
     )  # fmt: skip
     out = x.new_empty(len(x), height // (1 + gated))
     _join[len(x), triton.cdiv(out.shape[1], 512)](
@@ -189,13 +184,11 @@ def _few_tokens(
     return out
 
 
-def _many_tokens(
-    x: Tensor, weight: Packed, bias: Tensor | None, gated: bool, block: int = 32, warps: int = 4
-) -> Tensor:
+def _many_tokens(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) -> Tensor:
     count = weight.groups.numel()
     unpacked = x.new_empty(len(weight.groups), x.shape[1])
-    _unpack[(triton.cdiv(count, block),)](
-        unpacked, weight.words, weight.groups, count, block, num_warps=warps, **chained(x.device)
+    _unpack[(triton.cdiv(count, 64),)](
+        unpacked, weight.words, weight.groups, count, 64, **chained(x.device)
     )
     out = F.linear(x, unpacked, bias)
     return silu_mul(out) if gated else out

@@ -1,4 +1,4 @@
-"""The true shape of InternVL2-26B, with the 6B tower, on random weights."""
+"""Tiny models of the families that differ on a GPU, and the true shape of InternVL2-26B."""
 
 import functools
 import math
@@ -7,10 +7,24 @@ import pytest
 import torch
 
 from tests.support import configs, published, vocabularies
+from tests.support.families import FAMILIES, Oracle, check_conversation
 from tests.support.pictures import picture, user
+from tests.support.reference import LOGPROB_TOLERANCE
 from tests.support.servers import serving
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("name", ["InternVL2-26B-AWQ", "InternVL3_5", "Phi-3-vision"])
+def test_a_family_matches_transformers(name, tmp_path):
+    oracle, limits = (
+        Oracle(FAMILIES[name], tmp_path),
+        ("--kv-cache-tokens=4096", "--max-batch-size=4"),
+    )
+    with serving(tmp_path, "--dtype=float32", *limits) as server:
+        assert "falls back" not in server.log
+        # A GPU's resize may be one level off Pillow's.
+        check_conversation(oracle, [server], LOGPROB_TOLERANCE)
 
 
 @functools.cache
