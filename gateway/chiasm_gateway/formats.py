@@ -45,7 +45,7 @@ def _answer_rule(request: Request) -> str:
         return _json(wanted.json_schema.schema_, strict=wanted.json_schema.strict)
     if wanted.type == "regex_schema":
         escaped = (c if c.isascii() else f"\\x{{{ord(c):x}}}" for c in wanted.regex_schema or "")
-        return f"/{regex_to_lark(''.join(escaped))}/"
+        return f"/{regex_to_lark(''.join(escaped), 'd')}/"
     return ""
 
 

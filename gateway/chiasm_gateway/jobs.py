@@ -16,6 +16,7 @@ from chiasm.errors import ChiasmError, Code, FatalError, internal, invalid
 from chiasm.generation import Image, Sampling
 from chiasm.limits import MAX_CHOICES, MAX_IMAGES
 from chiasm_gateway import schema
+from chiasm_gateway.capacity import Capacity, Hold
 from chiasm_gateway.chat import Chat, Delta, Settings
 from chiasm_gateway.formats import callable_functions, grammar_of
 from chiasm_gateway.media import Files, Media
@@ -59,25 +60,27 @@ async def bounded(timeout_s: float) -> AsyncIterator[None]:
 
 class Jobs:
     def __init__(self, checkpoint: Checkpoint, chat: Chat, media: Media, model_name: str) -> None:
+        self.capacity = Capacity()
         self.chat = chat
         self.model_name = model_name
         self._media = media
         self._defaults = _defaults_of(checkpoint)
 
-    async def prepare(self, kind: type[Request], read: Callable[[], Json]) -> Job:
+    async def prepare(self, kind: type[Request], read: Callable[[], Json], hold: Hold) -> Job:
         """Does its work, `read` included, in one hop to a thread, or two if there are downloads."""
 
         def begin() -> Job | tuple[Request, Files]:
             request = schema.check(kind, read(), self._defaults)
             self.check_model(request.model)
-            files = Files(self._media, [image.url for image in _images(request)])
+            files = Files(self._media, [image.url for image in _images(request)], hold)
             return (request, files) if files.urls else self._finish(request, files)
 
         try:
-            if isinstance(begun := await asyncio.to_thread(begin), Job):
-                return begun
-            await begun[1].download()
-            return await asyncio.to_thread(self._finish, *begun)
+            with self.capacity.preparing():
+                if isinstance(begun := await asyncio.to_thread(begin), Job):
+                    return begun
+                await begun[1].download()
+                return await asyncio.to_thread(self._finish, *begun)
         except RecursionError:
             raise invalid("The request is nested too deeply.") from None
 
@@ -137,6 +140,7 @@ class Jobs:
             offered = request.tools if callable_functions(request) else []
             tools = [tool.model_dump(exclude_unset=True) for tool in offered]
             prompt = builder.build(messages, tools, request.chat_template_kwargs)
+            request.messages.clear()  # a queued request need not keep its base64
             return Job(request, [prompt], settings)
         if len(request.prompt) * request.n > MAX_CHOICES:
             raise invalid(f"n times the number of prompts is limited to {MAX_CHOICES}.", "prompt")

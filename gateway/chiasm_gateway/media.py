@@ -14,6 +14,7 @@ from chiasm.errors import ChiasmError, Code, FatalError
 from chiasm.limits import MAX_REQUEST_BYTES
 from chiasm.options import GatewayOptions
 from chiasm.options.gateway import listed
+from chiasm_gateway.capacity import Hold
 from chiasm_gateway.downloads import Downloader, Refusal
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -37,11 +38,12 @@ class Media:
 class Files:
     """One request's image files. It reads what needs no network, so make it in a thread."""
 
-    def __init__(self, media: Media, sources: list[str | bytes]) -> None:
+    def __init__(self, media: Media, sources: list[str | bytes], hold: Hold) -> None:
         self.data = [b""] * len(sources)
         # By image, what is left for `download`.
         self.urls: dict[int, str] = {}
         self._media = media
+        self._hold = hold
         self._room_bytes = MAX_REQUEST_BYTES
         for index, source in enumerate(sources):
             try:
@@ -67,6 +69,8 @@ class Files:
                 message = f"its download took over {timeout_s:g} s (--image-url-timeout)."
                 raise _error(index, message) from None
             except ChiasmError as error:
+                if error.code == Code.OVERLOADED:
+                    raise
                 raise _error(index, f"its download is too large. {error}") from None
 
         try:
@@ -81,6 +85,7 @@ class Files:
         if self._room_bytes < 0:
             message = f"A request's images may have {MAX_REQUEST_BYTES} bytes together."
             raise ChiasmError(Code.REQUEST_TOO_LARGE, message, "messages")
+        self._hold(size)
 
     def _read(self, index: int, url: str) -> bytes:
         url = url.strip()

@@ -87,7 +87,7 @@ class PromptBuilder:
         """With no template, the client writes the control tokens itself."""
         texts = [_unicode(prompt, "prompt") for prompt in prompts if isinstance(prompt, str)]
         _check_length(texts, "prompt")
-        return [Prompt(self._encode(p) if isinstance(p, str) else p) for p in prompts]
+        return [Prompt(self._encode_raw(p) if isinstance(p, str) else p) for p in prompts]
 
     def spellings(self, words: Sequence[str]) -> list[list[int]]:
         """Each word's ids at the start of a text, and after a space."""
@@ -107,6 +107,10 @@ class PromptBuilder:
         except ChiasmError:
             return False
         return calls.OPEN in text and '"arguments"' in text
+
+    def _encode_raw(self, text: str) -> list[int]:
+        ids, prefix = self._encode(text), self._tokenizer.prefix
+        return ids if ids[: len(prefix)] == prefix else prefix + ids
 
     def _encode(self, text: str) -> list[int]:
         pieces: list[str | int] = [

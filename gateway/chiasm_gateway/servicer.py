@@ -9,15 +9,15 @@ from typing import Any
 
 import grpc
 import msgspec
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 from chiasm import wire
 from chiasm.checkpoint import Identity
 from chiasm.errors import ChiasmError, invalid
 from chiasm.rpc import Server
-from chiasm.v1 import chat_pb2, chat_pb2_grpc
+from chiasm.v1 import chat_pb2
 from chiasm_gateway.chat import Delta, Usage
-from chiasm_gateway.jobs import Jobs, bounded
+from chiasm_gateway.jobs import Job, Jobs, bounded
 from chiasm_gateway.keys import ApiKeys
 from chiasm_gateway.schema import ChatRequest, Json
 
@@ -48,16 +48,26 @@ class KeyCheck(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-class Servicer(chat_pb2_grpc.ChatServiceServicer):
+class Servicer:
+    """Takes messages as bytes, to parse them in a thread and to name a corrupt one as such."""
+
     def __init__(self, server: Server, jobs: Jobs, identity: Identity, timeout_s: float) -> None:
         self._jobs = jobs
         self._identity = identity
         self._timeout_s = timeout_s
-        chat_pb2_grpc.add_ChatServiceServicer_to_server(self, server.grpc)
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Info": grpc.unary_unary_rpc_method_handler(
+                self._info, None, chat_pb2.ChatServiceInfoResponse.SerializeToString
+            ),
+            "Chat": grpc.unary_stream_rpc_method_handler(
+                self._chat, None, chat_pb2.ChatResponse.SerializeToString
+            ),
+        }
+        server.grpc.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE, handlers)]
+        )
 
-    async def Info(
-        self, request: chat_pb2.ChatServiceInfoRequest, context: _Context
-    ) -> chat_pb2.ChatServiceInfoResponse:
+    async def _info(self, request: bytes, context: _Context) -> chat_pb2.ChatServiceInfoResponse:
         try:
             limits = self._jobs.chat.llm.limits()
         except ChiasmError as error:
@@ -66,34 +76,34 @@ class Servicer(chat_pb2_grpc.ChatServiceServicer):
         model.name = self._jobs.model_name
         return chat_pb2.ChatServiceInfoResponse(model=model, max_model_len=limits.max_model_len)
 
-    async def Chat(self, request: chat_pb2.ChatRequest, context: _Context) -> None:
+    async def _chat(self, request: bytes, context: _Context) -> None:
         remaining_s = context.time_remaining()
         timeout_s = self._timeout_s if remaining_s is None else min(self._timeout_s, remaining_s)
         deadline = time.monotonic() + timeout_s
         try:
             async with bounded(timeout_s):
-                job = await self._jobs.prepare(ChatRequest, partial(_body, request))
-                usage = Usage(job.prompts, job.request.n)
-                async with contextlib.aclosing(self._jobs.answers(job, deadline)) as answers:
-                    async for delta in answers:
-                        usage.add(delta)
-                        if not await _send(context, _response(delta)):
-                            return
-                await _send(context, chat_pb2.ChatResponse(usage=_usage(usage)))
+                with self._jobs.capacity.share() as hold:
+                    job = await self._jobs.prepare(ChatRequest, partial(_body, request), hold)
+                    await self._stream(job, deadline, context)
         except ChiasmError as error:
             await wire.abort(context, error)
 
+    async def _stream(self, job: Job, deadline: float, context: _Context) -> None:
+        usage = Usage(job.prompts, job.request.n)
+        # A write fails in this way when the client has just left.
+        with contextlib.suppress(grpc.aio.InternalError):
+            async with contextlib.aclosing(self._jobs.answers(job, deadline)) as answers:
+                async for delta in answers:
+                    usage.add(delta)
+                    await context.write(_response(delta))
+            await context.write(chat_pb2.ChatResponse(usage=_usage(usage)))
 
-async def _send(context: _Context, response: chat_pb2.ChatResponse) -> bool:
-    """False if the client has just left."""
+
+def _body(data: bytes) -> Json:
     try:
-        await context.write(response)
-    except grpc.aio.InternalError:
-        return False
-    return True
-
-
-def _body(request: chat_pb2.ChatRequest) -> Json:
+        request = chat_pb2.ChatRequest.FromString(data)
+    except DecodeError as error:
+        raise invalid(f"The request is corrupt: {error}.") from None
     body = _fields(request)
     body["logit_bias"] = {str(token): bias for token, bias in request.logit_bias.items()}
     body["logprobs"] = request.HasField("top_logprobs")

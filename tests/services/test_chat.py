@@ -1,10 +1,12 @@
 """`/v1/chat/completions` through the official client."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
+from tests.support.gateways import END, ask, prompt_ids, refusal, spelled
 from tests.support.pictures import file_of, image_part, picture, user, words
 from tests.support.reference import tokens_of
 from tests.support.servers import eventually
@@ -18,13 +20,6 @@ def ends_idle(server):
     server.wait_until_idle()
 
 
-def refusal(server, messages, **options):
-    with pytest.raises(openai.APIStatusError) as caught:
-        server.chat(messages, **options)
-    assert set(caught.value.body) == {"message", "type", "param", "code"}
-    return caught.value.status_code, caught.value.code, caught.value.body["message"]
-
-
 def test_models_and_health(server, tiny):
     (model,) = server.client.models.list().data
     assert (model.id, model.max_model_len) == (str(tiny), 8192)
@@ -35,6 +30,9 @@ def test_model_names(server):
     assert server.client.chat.completions.create(model="tiny", messages=QUESTION, max_tokens=1)
     with pytest.raises(openai.NotFoundError, match=server.model):
         server.client.chat.completions.create(model="other", messages=QUESTION)
+    assert server.client.models.retrieve("tiny").id == server.model
+    with pytest.raises(openai.NotFoundError):
+        server.client.models.retrieve("other")
 
 
 def test_a_stream_joins_to_the_whole_reply(server, reference):
@@ -64,13 +62,11 @@ def test_a_stop_string_across_tokens(server):
 
 
 def test_the_end_of_turn_token_stops_an_answer_unless_ignored(server):
-    options = {"temperature": 2, "max_tokens": 600, "top_logprobs": 0}
-    for seed in range(100):
-        tokens = tokens_of(server.chat([user("Hi")], seed=seed, **options))
-        if b"<|im_end|>" in tokens[:-1]:
-            break
-    reply = server.chat([user("Hi")], seed=seed, extra_body={"ignore_eos": False}, **options)
-    assert tokens_of(reply) == tokens[: tokens.index(b"<|im_end|>") + 1]
+    options = {"temperature": 1, "seed": 0, "max_tokens": 40, "logit_bias": {END: 7}}
+    ids = ask(server, [user("Hi")], **options).choices[0].token_ids
+    assert len(ids) == 40
+    reply = ask(server, [user("Hi")], ignore_eos=False, **options)
+    assert reply.choices[0].token_ids == ids[: ids.index(END) + 1]
     assert reply.choices[0].finish_reason == "stop"
     assert "<|im_end|>" not in reply.choices[0].message.content
 
@@ -140,11 +136,30 @@ def test_a_broken_image_is_named(server, broken, stream):
         ({"messages": [user("Hi")], "temperature": -1}, "temperature"),
         ({"messages": [user("Hi")], "max_tokens": 0}, "max_tokens"),
         ({"messages": [user("Hi")], "audio": {"voice": "alloy"}}, "audio"),
+        ({"messages": [user("Hi")], "seed": 2**64}, "seed"),
+        ({"messages": [user("Hi")], "top_k": 0.01}, "top_k"),
+        ({"messages": [user("Hi")], "top_p": float("nan")}, "top_p"),
+        ({"messages": [user("Hi")], "logit_bias": {"2048": 1}}, "logit_bias"),
+        ({"messages": [user("Hi")], "logit_bias": {"five": 1}}, "logit_bias"),
+        ({"messages": [user("Hi")], "stop_token_ids": [-1]}, "stop_token_ids"),
+        ({"messages": [user("Hi")], "n": 129}, "n"),
+        ({"messages": [user("Hi")], "min_tokens": 3, "max_tokens": 2}, "min_tokens"),
+        ({"messages": [user("Hi")], "top_logprobs": 2}, "top_logprobs"),
+        ({"messages": [user("Hi")], "echo": True}, "echo"),
+        ({"messages": [user("Hi")], "functions": [{"name": "f"}]}, "functions"),
+        ({"messages": [user("Hi")], "guided_regex": "a"}, "guided_regex"),
+        ({"messages": [user("Hi")], "stop": "\ud83d"}, "stop[0]"),
+        ({"messages": [user("\ud83d")]}, "messages"),
+        ({"messages": [user({"type": "image_url"})]}, "messages[0].content[0]"),
+        (
+            {"messages": [user("Hi")], "chat_template_kwargs": {"messages": 1}},
+            "chat_template_kwargs",
+        ),
         ([], None),
     ],
 )
 def test_a_bad_field_is_named(server, body, param):
-    response = server.http.post("/v1/chat/completions", json=body)
+    response = server.http.post("/v1/chat/completions", content=json.dumps(body))
     error = response.json()["error"]
     assert (response.status_code, error["code"], error["param"]) == (400, "invalid_request", param)
 
@@ -154,3 +169,95 @@ def test_leaving_a_stream_cancels_the_request(server):
         next(iter(stream))
         assert server.load().running == 1
     eventually(lambda: not server.load().running, timeout_s=2)
+
+
+def test_messages_of_every_shape_keep_their_order(server, reference):
+    first, second = picture(1), picture(2)
+    bare = {"type": "image_url", "image_url": image_part(second)["image_url"]["url"]}
+    given = [
+        {"role": "developer", "content": "Be brief."},
+        user(first),
+        {"role": "assistant", "content": None, "tool_calls": None, "refusal": None},
+        user("One", " and two", bare) | {"name": "someone"},
+    ]
+    plain = [
+        {"role": "system", "content": "Be brief."},
+        user(first),
+        {"role": "assistant", "content": ""},
+        user("One and two", second),
+    ]
+    reference.check(plain, server.chat(given))
+
+
+def test_fields_that_ask_for_nothing_are_tolerated(server):
+    idle = {"functions": [], "tools": [], "echo": False, "best_of": 1, "stop": None, "n": None}
+    reply = ask(server, QUESTION, max_completion_tokens=3, user="me", never_heard_of=[1], **idle)
+    assert reply.choices[0].token_ids == ask(server, QUESTION).choices[0].token_ids[:3]
+
+
+@pytest.mark.parametrize("mark", ["<IMAGE_TOKEN>", "<img><IMAGE_TOKEN></img>"])
+def test_image_token_places_the_images(server, reference, mark):
+    first, second = picture(1), picture(2)
+    reply = ask(server, [user(f"A {mark}\nB {mark}\n?", first, second)])
+    reference.check([user("A ", first, "B ", second, "?")], reply)
+    assert spelled(reference, reply.prompt_token_ids).count("<img>") == 2
+
+
+@pytest.mark.parametrize("images", [0, 1, 3])
+def test_image_tokens_must_match_the_images(server, images):
+    status, _, message = refusal(
+        server, [user("<IMAGE_TOKEN> <IMAGE_TOKEN>", *[picture(1)] * images)]
+    )
+    assert status == 400 and f"2 <IMAGE_TOKEN> and {images} images" in message
+
+
+@pytest.mark.parametrize(
+    "in_part, at_top, tiles",
+    [
+        ({"max_dynamic_patch": 1}, {}, 1),
+        ({}, {"max_dynamic_patch": 2}, 3),
+        ({}, {"mm_processor_kwargs": {"max_dynamic_patch": 3}}, 4),
+        ({"max_dynamic_patch": 2, "detail": "high"}, {"max_dynamic_patch": 4}, 3),
+        ({"detail": "low"}, {}, 7),
+        ({"detail": "medium"}, {"max_dynamic_patch": 2}, 13),
+        ({"detail": "high"}, {}, 25),
+        ({"detail": "auto"}, {"max_dynamic_patch": 2}, 3),
+    ],
+)
+def test_tile_limits(server, in_part, at_top, tiles):
+    strip = [user(image_part(picture(3, 600, 20), **in_part))]
+    details = ask(server, strip, max_tokens=1, **at_top).usage.prompt_tokens_details
+    assert details.image_tokens == 256 * tiles
+    assert details.image_grids == [{"columns": max(1, tiles - 1), "rows": 1}]
+
+
+@pytest.mark.parametrize("text", ["東京", "👩‍🚀é"])
+def test_characters_split_over_tokens_stream_whole(server, text):
+    forced = {"response_format": {"type": "regex_schema", "regex_schema": text}, "max_tokens": 30}
+    choices = [chunk.choices[0] for chunk in ask(server, [user("Hi")], stream=True, **forced)]
+    assert "".join(choice.delta.content for choice in choices) == text
+    assert sum(len(choice.token_ids) for choice in choices) == len(text.encode()) + 1
+    assert ask(server, [user("Hi")], **forced).choices[0].message.content == text
+
+
+def test_a_beginning_of_a_stop_string_that_comes_to_nothing_is_flushed(server):
+    text = server.chat(QUESTION).choices[0].message.content
+    chunks = server.chat(QUESTION, stop=text[-4:] + "never", stream=True)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
+
+
+def test_special_tokens_can_be_kept(server, reference):
+    img = reference.processor.tokenizer.convert_tokens_to_ids("<img>")
+    options = {"logit_bias": {img: 100}, "max_tokens": 2}
+    assert ask(server, QUESTION, **options).choices[0].message.content == ""
+    kept = ask(server, QUESTION, skip_special_tokens=False, **options)
+    assert kept.choices[0].message.content == "<img><img>"
+    ended = ask(
+        server, QUESTION, skip_special_tokens=False, logit_bias={END: 100}, ignore_eos=False
+    )
+    assert ended.choices[0].message.content == ""
+
+
+def test_prompt_ids_are_the_reference_ones(server, reference):
+    messages = [user(picture(0), "naïve  text\r\n<image> [UNUSED_TOKEN_145] <|im_")]
+    assert prompt_ids(server, messages) == reference.inputs(messages)["input_ids"][0].tolist()

@@ -24,12 +24,12 @@ def create_app(jobs: Jobs, health: Health, timeout_s: float) -> FastAPI:
     @app.post("/v1/chat/completions", openapi_extra=takes(ChatRequest))
     async def chat_completions() -> Response:
         """Answers messages with images, as OpenAI's route does."""
-        return Exchange(partial(complete, jobs, ChatRequest), timeout_s)
+        return Exchange(partial(complete, jobs, ChatRequest), jobs.capacity, timeout_s)
 
     @app.post("/v1/completions", openapi_extra=takes(TextRequest))
     async def completions() -> Response:
         """Continues raw text or token ids, with no chat template."""
-        return Exchange(partial(complete, jobs, TextRequest), timeout_s)
+        return Exchange(partial(complete, jobs, TextRequest), jobs.capacity, timeout_s)
 
     def model() -> Json:
         return {

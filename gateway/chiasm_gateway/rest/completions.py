@@ -3,7 +3,6 @@
 import contextlib
 import json
 import time
-from functools import partial
 
 from chiasm.errors import ChiasmError, Code, invalid
 from chiasm_gateway.chat import Usage
@@ -17,8 +16,8 @@ _UNCOUNTED_BYTES = 8 << 20
 _MAX_VALUES = 2_000_000
 
 
-async def complete(jobs: Jobs, kind: type[Request], exchange: Exchange, body: bytes) -> None:
-    job = await jobs.prepare(kind, partial(_parse, body))
+async def complete(jobs: Jobs, kind: type[Request], exchange: Exchange) -> None:
+    job = await jobs.prepare(kind, lambda: _parse(exchange.take_body()), exchange.hold)
     prepare_s, request = time.monotonic() - exchange.began, job.request
     shape = ChatReply if kind is ChatRequest else TextReply
     reply = shape(job, jobs.model_name, jobs.chat.tokenizer)

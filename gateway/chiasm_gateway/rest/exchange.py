@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from chiasm.errors import HTTP_STATUS, ChiasmError, Code
 from chiasm.limits import MAX_REQUEST_BYTES
 from chiasm.process import first_to_end
+from chiasm_gateway.capacity import Capacity, Hold
 from chiasm_gateway.jobs import GRACE_S, bounded
 from chiasm_gateway.rest.replies import error_body, event, to_json
 from chiasm_gateway.schema import Json
@@ -31,26 +32,34 @@ def error_response(error: ChiasmError) -> Response:
 
 
 class Exchange(Response):
-    """Runs `handler` on the request's body. A failure after the first event is an event itself."""
+    """Reads the body and runs `handler`. A failure after the first event is an event itself."""
+
+    hold: Hold
 
     def __init__(
-        self, handler: Callable[["Exchange", bytes], Coroutine[None, None, None]], timeout_s: float
+        self,
+        handler: Callable[["Exchange"], Coroutine[None, None, None]],
+        capacity: Capacity,
+        timeout_s: float,
     ) -> None:
         super().__init__()
         self.began = time.monotonic()
         self.deadline = self.began + timeout_s
         self.streaming = False
         self._handler = handler
+        self._capacity = capacity
+        self._parts: list[bytes] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         try:
             async with bounded(self.deadline - self.began):
-                if (body := await self._read_body()) is not None:
-                    await first_to_end(self._handler(self, body), self._client_left())
+                with self._capacity.share() as self.hold:
+                    if await self._read_body():
+                        await first_to_end(self._handler(self), self._client_left())
             return
         except ChiasmError as failure:
-            error = failure
+            error, self._parts = failure, []
         # A client that has stopped reading cannot be told.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(GRACE_S):
@@ -58,6 +67,12 @@ class Exchange(Response):
                     await self.write(event(error_body(error)), last=True)
                 else:
                     await self.reply(error_response(error))
+
+    def take_body(self) -> bytes:
+        """The exchange then holds it no longer."""
+        body, self._parts = b"".join(self._parts), []
+        self.hold(-len(body))
+        return body
 
     async def reply(self, response: Response) -> None:
         await response(self._scope, self._receive, self._send)
@@ -75,17 +90,18 @@ class Exchange(Response):
     def write(self, data: bytes, *, last: bool = False) -> Awaitable[None]:
         return self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
-    async def _read_body(self) -> bytes | None:
-        declared = int(dict(self._scope["headers"]).get(b"content-length", 0))
-        parts, size = [], 0
+    async def _read_body(self) -> bool:
+        """False if the client left."""
+        declared, size = int(dict(self._scope["headers"]).get(b"content-length", 0)), 0
         while max(size, declared) <= MAX_REQUEST_BYTES:
             message = await self._receive()
             if message["type"] == "http.disconnect":
-                return None
-            parts.append(message["body"])
-            size += len(parts[-1])
+                return False
+            self.hold(len(message["body"]))
+            self._parts.append(message["body"])
+            size += len(message["body"])
             if not message.get("more_body") and size <= MAX_REQUEST_BYTES:
-                return b"".join(parts)
+                return True
         raise ChiasmError(
             Code.REQUEST_TOO_LARGE, f"The body is over the limit of {MAX_REQUEST_BYTES} bytes."
         )

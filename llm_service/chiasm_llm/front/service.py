@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chiasm.checkpoint import Checkpoint, Identity
-from chiasm.errors import ChiasmError, Code, FatalError
+from chiasm.errors import ChiasmError, Code, FatalError, internal
 from chiasm.models import ModelSpec, describe
 from chiasm.options import CommonOptions, ComputeOptions, LlmOptions
 from chiasm.process import first_to_end, freeze_heap
@@ -99,17 +99,20 @@ class _Replica:
         if self._encoders:
             jobs.append(self._encoders.replicas.run())
         working = asyncio.ensure_future(first_to_end(*jobs))
-        reason = "The LLM service is shutting down."
+        ending = ChiasmError(Code.BACKEND_UNAVAILABLE, "The LLM service is shutting down.")
         try:
             await asyncio.shield(working)
         except asyncio.CancelledError:
             await self._drain(working)
         except FatalError as error:
-            reason = f"The LLM service failed: {error}"
+            ending = ChiasmError(Code.BACKEND_UNAVAILABLE, f"The LLM service failed: {error}")
+            raise
+        except Exception as error:
+            ending = internal(error)
             raise
         finally:
-            await self._server.refuse(reason)
-            self._requests.fail_all(ChiasmError(Code.BACKEND_UNAVAILABLE, reason))
+            await self._server.refuse(ending.message)
+            self._requests.fail_all(ending)
             working.cancel()
             self._ranks.kill()
             await asyncio.gather(self._server.grpc.stop(_FLUSH_S), self._ranks.wait())

@@ -163,11 +163,16 @@ class _Stream:
                 return
             if entry.submit is not None and not any(entry.missing_bytes):
                 await self._start(entry, entry.submit)
-        except ChiasmError as error:
-            if entry:
-                self._requests.fail(entry.live, error)
-            else:
-                self._emit(request_id, error)
+            return
+        except ChiasmError as failure:
+            error = failure
+        except Exception as failure:
+            log.exception("taking in a request failed")
+            error = internal(failure)
+        if entry:
+            self._requests.fail(entry.live, error)
+        else:
+            self._emit(request_id, error)
 
     def _open(self, request_id: int, submit: llm_pb2.Submit) -> _Entry:
         if refusal := self._server.refusal():

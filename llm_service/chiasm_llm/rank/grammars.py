@@ -1,5 +1,6 @@
 """Holds answers to their grammars: llguidance says which tokens may come next."""
 
+import functools
 from array import array
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from chiasm.tokenizer import Tokenizer
 from chiasm_llm.messages import Abort, Refused, Submit, ToRank
+from chiasm_llm.rank.grammar_trial import Trial
 from chiasm_llm.rank.transfer import upload
 from chiasm_llm.scheduling.request import Request
 from chiasm_llm.scheduling.step import Step
@@ -34,9 +36,11 @@ class Grammars:
     """Grammars compile in threads, and a request joins the scheduler's queue only afterwards."""
 
     def __init__(self, tokenizer: Tokenizer, vocab: int) -> None:
-        self.compiling: dict[int, tuple[Submit, Future[LLMatcher]]] = {}
+        self.compiling: dict[int, tuple[Submit, Future[LLMatcher | None]]] = {}
         self._vocabulary = _Vocabulary(tokenizer, vocab).compiled
+        self._at_start = functools.lru_cache(16)(self._new_matcher)
         self._compilers = ThreadPoolExecutor(2, "grammar")
+        self._trial = Trial()
         self._executor = LLExecutor(_MASK_THREADS)
         self._queued: dict[int, _Progress] = {}
         self._drawing: WeakKeyDictionary[Request, _Progress] = WeakKeyDictionary()
@@ -57,7 +61,7 @@ class Grammars:
             passed.append(message)
         for submit, job in [held for held in self.compiling.values() if held[1].done()]:
             del self.compiling[submit.request]
-            if (matcher := job.result()).is_error():
+            if (matcher := job.result()) is None or matcher.is_error():
                 self._refuse(submit.request, matcher)
                 passed.append(Abort(submit.request))  # so that the engine reports at once
             else:
@@ -87,10 +91,18 @@ class Grammars:
         at = upload(np.array(rows), logits.device)
         logits.index_add_(0, at, banned[:, : logits.shape[1]].float(), alpha=_OFF_GRAMMAR)
 
-    def _compile(self, submit: Submit) -> LLMatcher:
-        matcher = LLMatcher(self._vocabulary, submit.sampling.grammar, log_level=0, limits=_LIMITS)
+    def _compile(self, submit: Submit) -> LLMatcher | None:
+        if (fresh := self._at_start(submit.sampling.grammar)) is None:
+            return None
+        matcher = fresh.deep_copy()
         if resumed := array("i", submit.tokens)[submit.prompt_tokens :]:
             matcher.consume_tokens(list(resumed))
+        return matcher
+
+    def _new_matcher(self, grammar: str) -> LLMatcher | None:
+        if not self._trial.survives(grammar):
+            return None
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # the first is the slowest, and may show that it is too complex
         return matcher
 
@@ -102,8 +114,8 @@ class Grammars:
         progress.tokens = len(request.tokens)
         return progress.matcher
 
-    def _refuse(self, request: int, matcher: LLMatcher) -> None:
-        reason = matcher.get_error().partition("\n")[0][:400]
+    def _refuse(self, request: int, matcher: LLMatcher | None) -> None:
+        reason = matcher.get_error().partition("\n")[0][:400] if matcher else "it is too complex."
         self._refusals.append(Refused(request, f"The output format cannot be followed: {reason}"))
 
 
@@ -120,12 +132,16 @@ class _Vocabulary:
         self.eos_token_id = vocab
         self.tokens = [*map(tokenizer.bytes_of, range(vocab)), b"<end>"]
         self.special_token_ids = [i for i in tokenizer.controls.values() if i < vocab] + [vocab]
+        self._encode = functools.lru_cache(4096)(self._encode_exactly)
         self.compiled = LLTokenizer(TokenizerWrapper(self))
 
     def __call__(self, text: str) -> list[int]:
         """Tokenizes text that the grammar dictates, so that the model sees its usual tokens."""
         if not isinstance(text, str):
             raise TypeError  # this is how llguidance learns not to pass bytes
+        return self._encode(text) if len(text) < 256 else self._encode_exactly(text)
+
+    def _encode_exactly(self, text: str) -> list[int]:
         ids = self._tokenizer.encode([text])
         known = all(i < self.eos_token_id for i in ids)
         if known and b"".join(self.tokens[i] for i in ids) == text.encode():

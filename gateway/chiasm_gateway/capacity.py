@@ -1,0 +1,56 @@
+"""Bounds what the gateway holds for its requests, before the LLM service has had its say."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+from chiasm.errors import ChiasmError, Code
+
+MAX_HELD_BYTES = 2 << 30
+MAX_PREPARING = 4096
+
+# Takes the bytes that a request now holds in addition, or with a minus those it has let go.
+Hold = Callable[[int], None]
+
+
+class Capacity:
+    def __init__(self) -> None:
+        self._held_bytes = 0
+        self._preparing = 0
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def share(self) -> Iterator[Hold]:
+        """One request's account. A thread that outlives its cancelled request is ignored."""
+        own_bytes, ended = 0, False
+
+        def hold(size: int) -> None:
+            nonlocal own_bytes
+            with self._lock:
+                if ended:
+                    return
+                if self._held_bytes + size > MAX_HELD_BYTES:
+                    raise _full(f"{self._held_bytes >> 20} MiB of requests")
+                own_bytes += size
+                self._held_bytes += size
+
+        try:
+            yield hold
+        finally:
+            with self._lock:
+                self._held_bytes -= own_bytes
+                ended = True
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        if self._preparing >= MAX_PREPARING:
+            raise _full(f"{self._preparing} requests to prepare")
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
+
+
+def _full(what: str) -> ChiasmError:
+    return ChiasmError(Code.OVERLOADED, f"The gateway is full, with {what}. Retry later.")
