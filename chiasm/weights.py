@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from chiasm.checkpoint import Checkpoint
@@ -99,14 +99,15 @@ def _map(path: Path) -> dict[str, Tensor]:
         content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         content = None
-    except (SafetensorError, EOFError, OSError, RuntimeError) as error:
+    except Exception as error:  # the unpickler raises whatever its input leads it to
         raise FatalError(
             f"{path} ({path.stat().st_size} bytes) is truncated or corrupt: {error}. "
             "Delete it and download it again."
         ) from None
     if not isinstance(content, dict) or not all(map(torch.is_tensor, content.values())):
         raise FatalError(
-            f"{path} holds something other than named tensors, which Chiasm never unpickles."
+            f"{path} is corrupt, or holds something other than named tensors, which Chiasm never "
+            "unpickles."
         )
     return {name: tensor.detach() for name, tensor in content.items()}
 

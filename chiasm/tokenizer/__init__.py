@@ -84,10 +84,9 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
 
 def opening(checkpoint: Checkpoint) -> str:
     """The BOS token if the checkpoint's tokenizer puts one before every text, else nothing."""
-    config, bos = checkpoint.json("tokenizer_config.json"), named_token(checkpoint, "bos_token")
-    adds = config.get("add_bos_token")
+    pieces = (checkpoint.folder / "tokenizer.model").exists()
+    bos = named_token(checkpoint, "bos_token") or ("<s>" if pieces else "")
+    adds = checkpoint.json("tokenizer_config.json").get("add_bos_token")
     if bos and adds is None:
-        adds = (checkpoint.folder / "tokenizer.model").exists() or (
-            repr(bos) in repr(checkpoint.json("tokenizer.json").get("post_processor"))
-        )
-    return bos if bos and adds else ""
+        adds = pieces or repr(bos) in repr(checkpoint.json("tokenizer.json").get("post_processor"))
+    return bos if adds else ""

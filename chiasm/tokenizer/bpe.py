@@ -1,7 +1,6 @@
 """Tokenizers in a tokenizer.json, or in vocab.json with merges.txt."""
 
 import functools
-import json
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
@@ -64,10 +63,8 @@ def _from_merges(checkpoint: Checkpoint) -> Tokenizer:
     backend = Tokenizer(models.BPE.from_file(*files))
     backend.decoder = decoders.ByteLevel()
     config = checkpoint.json("tokenizer_config.json")
-    if (
-        "qwen"
-        in (config.get("tokenizer_class") or json.dumps(checkpoint.json("config.json"))).lower()
-    ):
+    kind = config.get("tokenizer_class") or checkpoint.text("config.json") or ""
+    if "qwen" in kind.lower():
         backend.normalizer = normalizers.NFC()
         backend.pre_tokenizer = pre_tokenizers.Sequence(
             [

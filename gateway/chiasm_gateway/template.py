@@ -24,6 +24,8 @@ class ChatTemplate:
 
     def __init__(self, source: str, tokens: dict[str, str], placeholder: str) -> None:
         self.tokens = tokens
+        # The special tokens that a tokenizer must have for this template.
+        self.required_tokens: list[str] = []
         self._placeholder = placeholder
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -95,6 +97,7 @@ class _BuiltIn(ChatTemplate):
         with_tools: ChatTemplate | None,
     ) -> None:
         super().__init__(named.source(opening), tokens | {"eos_token": named.end}, placeholder)
+        self.required_tokens = [named.end]
         self._system = named.system
         self._with_tools = with_tools
 

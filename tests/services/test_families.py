@@ -37,6 +37,10 @@ def test_a_conversation(served):
     check_conversation(oracle, servers)
     if oracle.family.turns is CHATML:
         check(oracle, servers, [("user", ["Hello"])], implied=[("system", [INTERNVL2])])
+    # No config of these names the token that ends a turn.
+    end = oracle.encode("<|end|>" if "Phi3" in str(oracle.family.config) else "<|im_end|>")[-1]
+    ended = servers[0].chat([user("Hi")], logit_bias={end: 100}, extra_body={"ignore_eos": False})
+    assert (ended.choices[0].finish_reason, ended.usage.completion_tokens) == ("stop", 1)
     if oracle.model.vision is None:
         assert not servers[0].titled("chiasm-encoder")
         with pytest.raises(openai.BadRequestError, match="text only"):

@@ -138,11 +138,16 @@ def test_a_pickle_that_holds_more_than_tensors(folder, extra):
         open_weights(folder)
 
 
-def test_a_truncated_pickle(folder):
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[:-100_000], lambda data: b"", lambda data: b"version 1 of a pointer file\n"],
+    ids=["truncated", "empty", "text"],
+)
+def test_a_damaged_pickle(folder, damage):
     as_pickle(folder)
     file = folder / "pytorch_model.bin"
-    file.write_bytes(file.read_bytes()[:-100_000])
-    with pytest.raises(FatalError, match=r"pytorch_model\.bin .* is truncated or corrupt"):
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(FatalError, match=r"pytorch_model\.bin .*corrupt"):
         open_weights(folder)
 
 
