@@ -84,9 +84,13 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
 
 def opening(checkpoint: Checkpoint) -> str:
     """The BOS token if the checkpoint's tokenizer puts one before every text, else nothing."""
-    pieces = (checkpoint.folder / "tokenizer.model").exists()
-    bos = named_token(checkpoint, "bos_token") or ("<s>" if pieces else "")
     adds = checkpoint.json("tokenizer_config.json").get("add_bos_token")
-    if bos and adds is None:
-        adds = pieces or repr(bos) in repr(checkpoint.json("tokenizer.json").get("post_processor"))
-    return bos if adds else ""
+    if adds is False:
+        return ""
+    if adds or (checkpoint.folder / "tokenizer.model").exists():
+        return named_token(checkpoint, "bos_token") or "<s>"
+    processor = checkpoint.json("tokenizer.json").get("post_processor") or {}
+    for step in processor.get("processors", [processor]):
+        if step.get("type") == "TemplateProcessing":
+            return str(step["single"][0].get("SpecialToken", {}).get("id", ""))
+    return ""

@@ -190,10 +190,10 @@ def test_a_space_before_the_first_text_alone(tmp_path):
     assert ids == reference.encode("the<|end|>the").ids
 
 
-@pytest.mark.parametrize("kind", ["phi3", "phi3_json", "qwen_merges"])
+@pytest.mark.parametrize("kind", ["phi3", "phi3_json", "llama3", "qwen_merges"])
 def test_a_tokenizer_without_its_config(tmp_path, kind):
     encode = getattr(vocabularies, kind)(tiny_folder(tmp_path, lambda folder: None))
-    expected = [i for i in encode("the user asks") if i != 1 or kind != "phi3_json"]
+    expected = encode("the user asks")
     (tmp_path / "tokenizer_config.json").unlink()
     tokenizer = tokenizer_of(tmp_path)
     assert tokenizer.prefix + tokenizer.encode(["the user asks"]) == expected
