@@ -1,8 +1,8 @@
 """Chat completions over HTTP. Whatever goes wrong is raised as one of our errors."""
 
 import contextlib
-import io
 import json
+import os
 import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Any, Self
@@ -17,6 +17,7 @@ from chiasm.limits import MAX_REQUEST_BYTES
 Json = dict[str, Any]
 
 _CHAT = "/v1/chat/completions"
+_PIECE_BYTES = 1 << 18
 _CONNECT_S = 10.0
 # The gateway's own timeout says where the time went, so it gets the chance to come first.
 _GRACE_S = 10.0
@@ -115,7 +116,8 @@ class Gateway:
             async with self._http.request(
                 "POST" if body else "GET",
                 self._base + path,
-                data=io.BytesIO(body) if body else None,
+                data=_pieces(body) if body else None,
+                headers={"Content-Length": str(len(body))} if body else None,
                 timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=_CONNECT_S),
             ) as response:
                 if not response.ok:
@@ -128,7 +130,8 @@ class Gateway:
                 f"{error}. To trust a private certificate, set SSL_CERT_FILE to its file."
             ) from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            message = f"Cannot reach {self.url}: {error}."
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+            message = f"Cannot reach {self.url}: {reason}."
             raise UnreachableError(Code.BACKEND_UNAVAILABLE, message) from None
         except TimeoutError:
             message = f"{self.url} gave no answer in {timeout_s:g} s."
@@ -153,6 +156,12 @@ class Gateway:
         if code == Code.INVALID_API_KEY:
             message += " Give a key with --api-key or CHIASM_API_KEY."
         return ChiasmError(code, message)
+
+
+async def _pieces(body: bytes) -> AsyncIterator[bytes]:
+    """Given whole, a body is copied whole into the connection's buffer."""
+    for start in range(0, len(body), _PIECE_BYTES):
+        yield body[start : start + _PIECE_BYTES]
 
 
 def _proxy_for(url: str) -> str | None:

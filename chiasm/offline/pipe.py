@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, Self, overload
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from chiasm.client.bulk import in_flight_for
 from chiasm.client.gateway import Gateway

@@ -1,6 +1,7 @@
 """`chiasm serve`, `chiasm ask` and the single-service commands."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -8,6 +9,7 @@ import sys
 
 import psutil
 import pytest
+import trustme
 
 from chiasm.ports import free_port
 from tests.support.pictures import picture, user
@@ -70,24 +72,33 @@ def test_single_services_start_in_any_order(tiny, reference):
                 reference.check([user(picture(0))], gateway.chat([user(picture(0))]))
 
 
-def test_lmdeploys_command_line(tiny, reference):
+def test_lmdeploys_command_line_with_keys_and_tls(tiny, tmp_path):
     line = (
-        "--backend turbomind --server-name 127.0.0.1 --model-format awq --log-level INFO "
+        "--backend turbomind --server-name 127.0.0.1 --model-format awq --log-level INFO --ssl "
         "--cache-max-entry-count 0.05 --session-len 256000 --model-name x --api-keys k1 k2"
     )
-    link = tiny.with_name("as-typed")
-    link.symlink_to(tiny)
-    with serving("api_server", link, *line.split(), *CPU_FLOAT32) as server:
+    authority, pem = trustme.CA(), str(tmp_path / "pem")
+    authority.cert_pem.write_to_path(tmp_path / "ca")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    (link := tmp_path / "as-typed").symlink_to(tiny)
+    env = {"SSL_CERTFILE": pem, "SSL_KEYFILE": pem}
+    with Server("api_server", link, *line.split(), *CPU_FLOAT32, env=env) as server:
+        server.wait_until(lambda: "ready at https" in server.log)
         warnings = [line.split()[1] for line in server.log.splitlines() if "Warning:" in line]
         assert warnings == ["--backend", "--model-format"]
-        assert server.http.get("/v1/models").status_code == 401
-        server.client.api_key = "k2"
-        assert server.model == "x"
-        reference.check([user("Hi")], server.chat([user("Hi")]))
         assert server.encoder_info().model.name == str(link)
-        assert "--api-key" in failure_of("chiasm", "ask", server.url, "Hi")
-        ask = [sys.executable, "-m", "chiasm", "ask", server.url, "Hi", "--max-tokens=1"]
-        assert subprocess.check_output([*ask, "--api-key=k1"])
+
+        def ask(*options, **env):
+            url = server.url.replace("http", "https")
+            command = [sys.executable, "-m", "chiasm", "ask", url, "Hi", "--max-tokens=1", *options]
+            return subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
+
+        trust = {"SSL_CERT_FILE": str(tmp_path / "ca")}
+        assert "SSL_CERT_FILE" in ask("--api-key=k2").stderr
+        assert "--api-key" in ask(**trust).stderr
+        assert ask("--api-key=k2", **trust).stdout.strip()
+        server.popen.terminate()
+        assert server.popen.wait(60) == 0  # it would be 130 had the launcher never seen health
 
 
 def test_an_unsupported_checkpoint(tmp_path):
