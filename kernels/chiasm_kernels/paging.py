@@ -14,8 +14,8 @@ import torch
 BLOCK_TOKENS = 64
 PREFILL_TILE_TOKENS = 64
 MAX_SPLITS = 64
-# Decode attention is split into about this many programs: a few for each multiprocessor.
-_DECODE_PROGRAMS = 528
+# Decode attention is split into about this many programs: eight for each multiprocessor.
+_DECODE_PROGRAMS = 1056
 
 
 @dataclass(frozen=True)

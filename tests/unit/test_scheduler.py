@@ -70,7 +70,7 @@ class World:
     """Plays the front and the device. A launched step runs as late as it could."""
 
     def __init__(self, blocks=64, pages=8, budget=None, overlap=True, rope_switch=None):
-        self.budget = budget or Budget(8, 4, 32, (16,))
+        self.budget = budget or Budget(8, 4, 32, 16)
         self.blocks, self.pages = BlockPool(blocks), PagePool(pages, PAGE_ROWS)
         self.scheduler = Scheduler(
             self.budget,
@@ -207,7 +207,7 @@ def random_parts(rng, most):
 def test_every_request_ends_with_its_own_answer_and_nothing_leaks(seed):
     rng = random.Random(seed)
     requests, blocks = rng.randint(1, 10), rng.choice([6, 12, 30, 200])
-    budget = Budget(requests, rng.randint(1, 4), requests + 30, (requests + 1, requests + 12))
+    budget = Budget(requests, rng.randint(1, 4), requests + 30, requests + rng.randint(1, 12))
     world = World(blocks, rng.choice([2, 3, 16]), budget, bool(seed % 4), rng.choice([None, 14]))
 
     def events():

@@ -75,7 +75,7 @@ def matvec(
 def _tiling(size_in: int, itemsize: int) -> tuple[int, int, int]:
     """A program's rows, the columns it loads at once, and its warps. Measured on an H200."""
     if itemsize == 1:
-        return 4, 512, 2
+        return 2, 512, 1
     # Fastest is a program that asks for all of its weights at once, if they fit its registers.
     block = triton.next_power_of_2(size_in) if size_in <= 4096 else 2048
     return 2, block, 8 if block > 1024 else 4

@@ -91,7 +91,7 @@ class Scheduler:
                 work.append((request, 1))
 
         budget, decodes = self._budget, len(work)
-        room = budget.room(decodes, len(prefilling[0].tokens)) if prefilling else 0
+        room = (budget.tokens_while_decoding if work else budget.tokens) - decodes
         for request in prefilling:
             if room <= 0 or len(work) - decodes == budget.prefills:
                 break
