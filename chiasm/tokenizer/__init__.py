@@ -21,6 +21,8 @@ class Tokenizer:
         self._added = vocabulary.added
         # The special tokens, which only a template may write.
         self.controls = {token.text: i for i, token in self._added.items() if token.control}
+        # What `skip_special_tokens` leaves out of an answer.
+        self.special_ids = frozenset(i for i, t in self._added.items() if t.special or t.control)
         self._words = {token.text: i for i, token in self._added.items() if not token.control}
         longest_first = sorted(self._words, key=len, reverse=True)
         self._word = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

@@ -7,7 +7,7 @@ from chiasm.checkpoint import Checkpoint
 
 # Some vocabularies have these as ordinary tokens, which would let a user end a turn.
 CONTROLS = ("<s>", "</s>", "<|im_start|>", "<|im_end|>", "<img>", "</img>", "<IMG_CONTEXT>")
-# InternVL flags these as special, but users write them in questions and need them in answers.
+# InternVL flags these as special, but users write them in questions.
 _GROUNDING = ("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>")
 
 

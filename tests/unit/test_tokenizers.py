@@ -150,6 +150,13 @@ def test_ids_measured_on_phi3_visions_processor(real, tmp_path):
     assert prompt.image_tokens == 2509
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_grounding_tags_are_special_but_may_be_typed(real, name):
+    tokenizer = tokenizer_of(real(name))
+    (box,) = tokenizer.encode(["<box>"])
+    assert box in tokenizer.special_ids > set(tokenizer.controls.values())
+
+
 def test_internlm2s_null_piece(real):
     tokenizer = tokenizer_of(real("internlm2"))
     assert (tokenizer.encode(["\0"]), tokenizer.bytes_of(354)) == ([354], b"\0")
