@@ -27,9 +27,12 @@ class Settings:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
-    # Whether the text includes its stop string or stop token, and control tokens.
+    # Whether the text includes its stop string or stop token.
     keep_stop: bool = False
-    keep_controls: bool = False
+    # Tokens that the text leaves out.
+    hidden_ids: frozenset[int] = frozenset()
+    # Whether a space before the first word is the tokenizer's, and not the answer's.
+    drop_space: bool = False
     # Where the grammar allows tool calls.
     calls: Literal["after text", "alone"] | None = None
 
@@ -83,7 +86,6 @@ class Chat:
         self.prompts = PromptBuilder(spec, self.tokenizer, template)
 
         controls = self.tokenizer.controls
-        self._control_ids = frozenset(controls.values())
         # No single source lists every token that ends a turn.
         listed = checkpoint.json("generation_config.json").get("eos_token_id")
         end_ids = set(listed if isinstance(listed, list) else [listed])
@@ -118,9 +120,12 @@ class Chat:
             settings.stop, keep_stop=settings.keep_stop, min_tokens=settings.sampling.min_tokens
         )
         reader = CallReader(after_text=settings.calls == "after text") if settings.calls else None
+        drop_space = settings.drop_space
         async with contextlib.aclosing(self.llm.generate(generation, deadline)) as batches:
             async for tokens in batches:
                 delta = self._delta(tokens, detokenizer, settings)
+                if drop_space and delta.text:
+                    delta.text, drop_space = delta.text.removeprefix(" "), False
                 if reader:
                     delta.text, delta.calls = reader.push(
                         delta.text, last=bool(delta.finish_reason)
@@ -134,7 +139,7 @@ class Chat:
     def _delta(self, tokens: list[Token], detokenizer: Detokenizer, settings: Settings) -> Delta:
         text = ""
         for count, token in enumerate(tokens, 1):
-            hidden = (token.id in self._control_ids and not settings.keep_controls) or (
+            hidden = token.id in settings.hidden_ids or (
                 token.finish_reason == "stop" and not settings.keep_stop
             )
             data = b"" if hidden else self.tokenizer.bytes_of(token.id)

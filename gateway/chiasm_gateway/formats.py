@@ -1,8 +1,7 @@
 """Writes `response_format` and `tools` as one grammar, in llguidance's Lark syntax."""
 
 import json
-
-from llguidance import regex_to_lark
+import re
 
 from chiasm.errors import ChiasmError, Code, invalid
 from chiasm.limits import MAX_GRAMMAR_BYTES
@@ -11,6 +10,7 @@ from chiasm_gateway.schema import ChatRequest, Function, Json, Request, Tool
 
 # One layout, since a model that is free to add white space may never stop doing so.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NEEDS_RESPELLING = re.compile(r"(\\[ -~])|\\?[^ -~]|/")
 
 
 def grammar_of(request: Request) -> str:
@@ -44,9 +44,15 @@ def _answer_rule(request: Request) -> str:
     if wanted.type == "json_schema" and wanted.json_schema:
         return _json(wanted.json_schema.schema_, strict=wanted.json_schema.strict)
     if wanted.type == "regex_schema":
-        escaped = (c if c.isascii() else f"\\x{{{ord(c):x}}}" for c in wanted.regex_schema or "")
-        return f"/{regex_to_lark(''.join(escaped), 'd')}/"
+        return f"/{_NEEDS_RESPELLING.sub(_respelled, wanted.regex_schema or '')}/"
     return ""
+
+
+def _respelled(found: re.Match[str]) -> str:
+    """For a regex between Lark's slashes, in ASCII. Rust's \\d would take any script's digits."""
+    if found[1]:
+        return {"\\d": "[0-9]", "\\D": "[^0-9]"}.get(found[1], found[1])
+    return f"\\x{{{ord(found[0][-1]):x}}}"
 
 
 def _json(schema: Json, *, strict: bool) -> str:

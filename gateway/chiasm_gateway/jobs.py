@@ -183,6 +183,11 @@ class Jobs:
             banned_sequences=self.chat.prompts.spellings(request.bad_words),
             grammar=grammar_of(request),
         )
+        tokenizer = self.chat.tokenizer
+        # A grammar takes grounding tags for text, and would be broken without them.
+        hidden = (
+            frozenset(tokenizer.controls.values()) if sampling.grammar else tokenizer.special_ids
+        )
         return Settings(
             sampling,
             max_tokens or 0,
@@ -191,7 +196,10 @@ class Jobs:
             # A grammar can come to a point where nothing else is allowed.
             ignore_eos=request.ignore_eos and not sampling.grammar,
             keep_stop=request.include_stop_str_in_output,
-            keep_controls=not request.skip_special_tokens,
+            hidden_ids=hidden if request.skip_special_tokens else frozenset(),
+            drop_space=tokenizer.adds_space
+            and isinstance(request, ChatRequest)
+            and not sampling.grammar,
             calls=calls,
         )
 

@@ -56,8 +56,12 @@ class PromptBuilder:
         self._control = re.compile(f"({'|'.join(map(re.escape, controls)) or '(?!)'})")
         self._beginnings = {text[:n] for text in controls for n in range(1, len(text))}
         self._longest = max(map(len, controls), default=0)
-        if spec.vision and spec.placeholder not in controls:
-            raise FatalError(f"The tokenizer lacks the special token {spec.placeholder}.")
+        for token in template.required_tokens + ([spec.placeholder] if spec.vision else []):
+            if token not in controls:
+                raise FatalError(
+                    f"The tokenizer lacks the special token {token}, which the model or its chat "
+                    "template needs."
+                )
         self._has_tools = self._writes_tools()
 
     def build(

@@ -1,12 +1,13 @@
 """`/v1/chat/completions` through the official client."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
-from tests.support.gateways import END, ask, prompt_ids, refusal, spelled
+from tests.support.gateways import END, ask, gateway_beside, prompt_ids, refusal, spelled
 from tests.support.pictures import file_of, image_part, picture, user, words
 from tests.support.reference import tokens_of
 from tests.support.servers import eventually
@@ -246,16 +247,20 @@ def test_a_beginning_of_a_stop_string_that_comes_to_nothing_is_flushed(server):
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
 
 
-def test_special_tokens_can_be_kept(server, reference):
-    img = reference.processor.tokenizer.convert_tokens_to_ids("<img>")
-    options = {"logit_bias": {img: 100}, "max_tokens": 2}
-    assert ask(server, QUESTION, **options).choices[0].message.content == ""
-    kept = ask(server, QUESTION, skip_special_tokens=False, **options)
-    assert kept.choices[0].message.content == "<img><img>"
-    ended = ask(
-        server, QUESTION, skip_special_tokens=False, logit_bias={END: 100}, ignore_eos=False
-    )
-    assert ended.choices[0].message.content == ""
+def test_grounding_tags_are_kept_on_request(server, tiny, reference, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "grounding")
+    for file in folder.glob("tokenizer*.json"):
+        file.write_text(file.read_text().replace("<video>", "<box>"))
+    box = reference.processor.tokenizer.convert_tokens_to_ids("<video>")
+    with gateway_beside(server, folder) as gateway:
+
+        def text(token, **fields):
+            reply = ask(gateway, QUESTION, logit_bias={token: 100}, max_tokens=2, **fields)
+            return reply.choices[0].message.content
+
+        assert text(box) == ""
+        assert text(box, skip_special_tokens=False) == "<box><box>"
+        assert text(END, skip_special_tokens=False, ignore_eos=False) == ""
 
 
 def test_prompt_ids_are_the_reference_ones(server, reference):

@@ -9,6 +9,9 @@ import jsonschema
 import pydantic
 import pytest
 
+from chiasm.checkpoint import Checkpoint
+from chiasm.tokenizer import load_tokenizer
+from tests.support.families import FAMILIES, Oracle
 from tests.support.gateways import (
     END,
     TOOLS_TEMPLATE,
@@ -144,6 +147,23 @@ def test_grammars_with_two_ranks_preemption_and_plain_neighbours(server, tiny):
         assert choice.token_ids == answers(server, n).token_ids
         if n % 3:
             jsonschema.validate(json.loads(choice.message.content), SCHEMA)
+
+
+def test_a_tokenizer_that_adds_a_space_and_a_first_token(tmp_path):
+    Oracle(FAMILIES["Phi-3"], tmp_path)
+    tokenizer = load_tokenizer(Checkpoint.open(str(tmp_path)))
+    word = tokenizer.encode(["the"])[0]
+    spelling = tokenizer.bytes_of(word).decode()
+    with serving(tmp_path, *CPU_FLOAT32) as phi:
+        answer = ask(phi, [user("Hi")], **following(SCHEMA)).choices[0].message.content
+        jsonschema.validate(json.loads(answer), SCHEMA)
+        twice = {"logit_bias": {word: 100}, "max_tokens": 2, "return_token_ids": True}
+        assert " " + ask(phi, [user("Hi")], **twice).choices[0].message.content == 2 * spelling
+        raw = phi.http.post("/v1/completions", json={"prompt": ["Hi", "<s>Hi"], **twice}).json()
+    for choice in raw["choices"]:
+        assert choice["text"] == 2 * spelling
+        first, second = choice["prompt_token_ids"][:2]
+        assert first == tokenizer.controls["<s>"] != second
 
 
 def calls_of(choice):

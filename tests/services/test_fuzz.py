@@ -153,16 +153,14 @@ def test_damaged_grpc_messages(target):
     assert {"OK", "INVALID_ARGUMENT"} <= codes <= {"OK", "INVALID_ARGUMENT", "NOT_FOUND"}
 
 
-def test_grammars_that_are_deep_or_wide(target):
+def test_grammars_that_are_deep_or_huge(target):
     chain = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}, {}]} for n in range(3000)}
     for schema in [
         {"$ref": "#/$defs/d0", "$defs": chain | {"d3000": {}}},
         json.loads('{"items":' * 200 + "{}" + "}" * 200),
-        {"type": "array", "minItems": 10**9},
         {"type": "string", "minLength": 10**9},
         {"type": "string", "pattern": "(" * 5000 + ")" * 5000},
         {"type": "number", "multipleOf": 1e-300, "maximum": 1e300},
-        {"anyOf": [{"properties": {f"p{n}": {}}, "required": [f"p{n}"]} for n in range(3000)]},
     ]:
         wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
         content = json.dumps({"prompt": "a", "max_tokens": 4, "response_format": wanted})

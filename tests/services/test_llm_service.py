@@ -1,5 +1,6 @@
 """`LlmService`, as a client in any language would use it."""
 
+import json
 from collections import defaultdict
 
 import grpc
@@ -70,6 +71,14 @@ def test_an_answer_resumes_inside_its_grammar(server):
     assert ids(exchange(server, submit(1, output_ids=whole[:7], **fields))[1]) == whole[7:]
     (failure,) = exchange(server, submit(1, output_ids=[300, 301], **fields))[1]
     assert failure.error.code == common_pb2.ERROR_CODE_INVALID_REQUEST
+
+
+def test_a_grammar_that_takes_long_to_compile_holds_up_nobody(server):
+    wide = {"anyOf": [{"properties": {f"p{n}": {}}, "required": [f"p{n}"]} for n in range(3000)]}
+    slow = {"sampling": {"grammar": f"start: %json {json.dumps(wide)}"}, "stop_token_ids": [END]}
+    messages = [submit(1, max_tokens=1, **slow), submit(2, max_tokens=2)]
+    responses = server.llm.Generate(iter(messages), timeout=120)
+    assert [update.request_id for r in responses for update in r.updates] == [2, 2, 1]
 
 
 def test_stop_tokens_and_cancellation(server):

@@ -1,8 +1,10 @@
 """Keys, TLS, CORS and the limits on a request."""
 
 import contextlib
+import http.client
 import socket
 import ssl
+import time
 from functools import partial
 
 import grpc
@@ -21,6 +23,20 @@ from tests.support.servers import CPU_FLOAT32, Gateway, Process, failure_of
 BODY = {"messages": [user("Hi")], "max_tokens": 1}
 CALL = chat_pb2.ChatRequest(messages=[{"role": "user", "content": [{"text": "Hi"}]}], max_tokens=1)
 ORIGIN = "https://app.test"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def connections(server):
+    """Opened before the other tests, which use up part of the minute that they must wait."""
+    idle = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
+    idle.request("GET", "/livez")
+    idle.getresponse().read()
+    with (
+        contextlib.closing(idle),
+        socket.create_connection(("127.0.0.1", server.port), 120) as slow,
+    ):
+        slow.sendall(b"GET /livez HTTP/1.1\r\n")
+        yield time.monotonic(), idle, slow
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +135,8 @@ def test_cors_is_off_unless_asked_for(server, locked):
 
     assert allowed(locked.https, ORIGIN) == [ORIGIN] * 2
     assert allowed(locked.https, "https://other.test") == allowed(server.http, ORIGIN) == [None] * 2
+    unasked = {"origin": ORIGIN, "content-type": "text/plain"}
+    assert server.http.post("/v1/chat/completions", json=BODY, headers=unasked).status_code == 400
 
 
 @pytest.mark.parametrize(
@@ -201,3 +219,11 @@ def test_too_much_text_or_too_many_values(server):
     )
     response = server.http.post("/v1/completions", content=b"[" + b"[]," * 3_000_000 + b"1]")
     assert response.status_code == 413
+
+
+def test_an_idle_connection_outlasts_a_minute_and_unfinished_headers_do_not(connections):
+    since, idle, unfinished = connections
+    assert unfinished.recv(1) == b""
+    time.sleep(max(0, since + 62 - time.monotonic()))
+    idle.request("GET", "/livez")
+    assert idle.getresponse().status == 200

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from chiasm.errors import HTTP_STATUS, ChiasmError, Code
+from chiasm.errors import HTTP_STATUS, ChiasmError, Code, invalid
 from chiasm.limits import MAX_REQUEST_BYTES
 from chiasm.process import first_to_end
 from chiasm_gateway.capacity import Capacity, Hold
@@ -16,6 +16,7 @@ from chiasm_gateway.jobs import GRACE_S, bounded
 from chiasm_gateway.rest.replies import error_body, event, to_json
 from chiasm_gateway.schema import Json
 
+_JSON = b"application/json"
 _ERROR_HEADERS = {
     Code.OVERLOADED: {"Retry-After": "1"},
     Code.INVALID_API_KEY: {"WWW-Authenticate": "Bearer"},
@@ -92,7 +93,11 @@ class Exchange(Response):
 
     async def _read_body(self) -> bool:
         """False if the client left."""
-        declared, size = int(dict(self._scope["headers"]).get(b"content-length", 0)), 0
+        headers = dict(self._scope["headers"])
+        # Any site's page may post other types, without the browser asking for CORS first.
+        if b"origin" in headers and not headers.get(b"content-type", b"").startswith(_JSON):
+            raise invalid("A browser's request must have the Content-Type application/json.")
+        declared, size = int(headers.get(b"content-length", 0)), 0
         while max(size, declared) <= MAX_REQUEST_BYTES:
             message = await self._receive()
             if message["type"] == "http.disconnect":

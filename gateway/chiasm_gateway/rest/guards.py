@@ -12,7 +12,7 @@ from chiasm_gateway.rest.pages import PATHS
 
 MAX_HEAD_BYTES = 64 << 10
 _HEAD_TIMEOUT_S = 60.0
-_NEED_NO_KEY = {"/health", "/livez", "/metrics", "/readyz", *PATHS}
+_NEED_NO_KEY = {"/health", "/livez", "/readyz", *PATHS}
 
 
 def guarded(app: ASGIApp, keys: ApiKeys, origins: list[str]) -> ASGIApp:
