@@ -55,6 +55,16 @@ def product(operation, outputs, inputs):
     return Case(operation, (x, weight), lambda: F.linear(x, weight), weight.nbytes)
 
 
+def gated_prefill():
+    x, weight = normal(1536, HIDDEN), normal(2 * MLP, HIDDEN) / 60
+
+    def builtin():
+        gate, up = F.linear(x, weight).chunk(2, 1)
+        return F.silu(gate) * up
+
+    return Case("gated_linear", (x, weight), builtin, flops=2 * len(x) * weight.numel())
+
+
 def rope():
     qkv, cache = (
         normal(PROMPT, HEADS + 2 * KV_HEADS, SIZE),
@@ -116,6 +126,7 @@ CASES = {
     f"silu_mul, {PROMPT} tokens": silu_mul,
     f"rope_and_store, {PROMPT} tokens": rope,
     "gated_linear, 1 token": lambda: product("gated_linear", 2 * MLP, HIDDEN),
+    "gated_linear, 1536 tokens": gated_prefill,
     "linear (down), 1 token": lambda: product("linear", HIDDEN, MLP),
     "logits, 1 token": lambda: product("logits", VOCAB, HIDDEN),
     "decode_attention, 64 × 2400": lambda: attention(64, 2399, 1),

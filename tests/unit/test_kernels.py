@@ -11,6 +11,7 @@ from chiasm_kernels import BLOCK_TOKENS, Kernels, Probes, triton_ops, twins
 from chiasm_kernels.paging import most_splits, most_tiles, plan_attention
 from chiasm_kernels.probes import disagreement
 from chiasm_kernels.selection import check_kernel
+from chiasm_kernels.triton_ops.gated import fused_gated_linear
 from tests.support.pictures import picture
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -38,6 +39,13 @@ def test_fp8_equals_its_twin(dtype):
 def test_attention_with_other_heads(name, heads, kv_heads, head_size):
     probes = Probes(DEVICE, torch.float16, heads=heads, kv_heads=kv_heads, head_size=head_size)
     assert check_kernel(name, probes) is None
+
+
+def test_the_fused_gate_with_tiles_that_are_cut_off():
+    x, weight = torch.randn(530, 200) / 14, torch.randn(2 * 136, 200)
+    x, weight = x.to(DEVICE, torch.float16), weight.to(DEVICE, torch.float16)
+    fused = fused_gated_linear(x, weight)
+    assert disagreement([fused], [twins.gated_linear(x, weight)], torch.float16) is None
 
 
 def test_a_wrong_kernel_is_caught(monkeypatch):

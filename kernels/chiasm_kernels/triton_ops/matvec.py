@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chiasm_kernels.triton_ops.chaining import await_inputs, chained
+from chiasm_kernels.triton_ops.gated import can_fuse, fused_gated_linear
 from chiasm_kernels.triton_ops.pointwise import silu_mul
 
 
@@ -86,7 +87,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return matvec(x, weight, gated=True) if len(x) == 1 else silu_mul(F.linear(x, weight))
+    if len(x) == 1:
+        return matvec(x, weight, gated=True)
+    return fused_gated_linear(x, weight) if can_fuse(x, weight) else silu_mul(F.linear(x, weight))
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ class Packer:
         self._kv_heads = kv_heads
         self._bucketed = bucketed
         self.chunk_buckets = _buckets(budget.requests, [1, 2, 4, 8, 16, 24], {32: 16, 256: 64})
-        self._token_buckets = _buckets(budget.tokens, [16, 32, 48], {64: 64, 1024: 128})
+        self._token_buckets = _buckets(budget.tokens, [16, 32, 48], {64: 64, 512: 128})
 
     def shapes(self) -> list[Shape]:
         """Every bucketed shape, the largest first."""
