@@ -10,7 +10,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from benchmarks import checkpoint  # noqa: E402
 from tests.support.reference import Reference  # noqa: E402
-from tests.support.servers import CPU_FLOAT32, serving  # noqa: E402
+from tests.support.servers import CPU_FLOAT32, NO_CANARY, serving  # noqa: E402
 
 
 def pytest_runtest_setup(item):
@@ -45,5 +45,5 @@ def reference(tiny):
 @pytest.fixture(scope="session")
 def server(tiny):
     """`chiasm serve` on the tiny model, for every test that does it no harm."""
-    with serving(tiny, *CPU_FLOAT32, "--session-len=8192") as running:
+    with serving(tiny, *CPU_FLOAT32, "--session-len=8192", NO_CANARY) as running:
         yield running

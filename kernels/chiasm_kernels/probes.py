@@ -52,7 +52,7 @@ class Probes:
         return [operation(*self._product(1, 33), self._normal(2, 33))]
 
     def gated_linear(self, operation: Operation) -> list[Tensor]:
-        return [operation(*self._product(rows, 66)) for rows in (1, 3)]
+        return [operation(*self._product(*size)) for size in [(1, 66), (3, 66), (520, 272)]]
 
     def fp8_linear(self, operation: Operation) -> list[Tensor]:
         results = []

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.crafting import crafted
 from tests.support.pictures import file_of, picture, user, words
-from tests.support.servers import CPU_FLOAT32, error_of, eventually, failure_of, serving
+from tests.support.servers import CPU_FLOAT32, NO_CANARY, error_of, eventually, failure_of, serving
 
 
 def raw_request(server, messages, **fields):
@@ -53,7 +53,7 @@ def small(tiny):
     limits = "--max-batch-size=2", "--max-queue-size=3", "--queue-timeout=5"
     # About 13,000 tokens of cache, and a feature cache of eight tiles.
     sizes = "--session-len=256000", "--cache-max-entry-count=0.003", "--feature-cache-mib=1"
-    with serving(tiny, *CPU_FLOAT32, *limits, *sizes) as server:
+    with serving(tiny, *CPU_FLOAT32, *limits, *sizes, NO_CANARY) as server:
         yield server
 
 

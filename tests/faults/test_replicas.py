@@ -16,7 +16,15 @@ from chiasm_llm.front.encoder_client import EncoderClient
 from tests.support.crafting import crafted
 from tests.support.pictures import image_part, picture, user, words
 from tests.support.reference import tokens_of
-from tests.support.servers import CPU_FLOAT32, Gateway, Process, error_of, eventually, failure_of
+from tests.support.servers import (
+    CPU_FLOAT32,
+    NO_CANARY,
+    Gateway,
+    Process,
+    error_of,
+    eventually,
+    failure_of,
+)
 
 
 class Service:
@@ -45,7 +53,9 @@ class Cluster:
     def __init__(self, stack, model):
         self.encoders = [Service(stack, "chiasm_encoder", model, *CPU_FLOAT32) for _ in "ab"]
         targets = f"--encoder={','.join(encoder.address for encoder in self.encoders)}"
-        self.llms = [Service(stack, "chiasm_llm", model, *CPU_FLOAT32, targets) for _ in "ab"]
+        self.llms = [
+            Service(stack, "chiasm_llm", model, *CPU_FLOAT32, NO_CANARY, targets) for _ in "ab"
+        ]
         targets = f"--llm={','.join(llm.address for llm in self.llms)}"
         self.gateway = stack.enter_context(Gateway("chiasm_gateway", model, targets))
         self._seeds = iter(range(1000, 10**6))

@@ -1,6 +1,7 @@
 """The fast path (Triton, CUDA graphs, overlap, NCCL) against transformers and the plain path."""
 
 import contextlib
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -84,6 +85,34 @@ def test_seeded_draws_are_the_same_alone_and_in_a_batch(servers):
     options = {"temperature": 1, "top_p": 0.9, "seed": 7, "extra_body": {"top_k": 50}}
     alone = servers("eager").chat(CONVERSATIONS[0], **options)
     assert tokens_of(ask_all(servers("graphs"), **options)[0]) == tokens_of(alone)
+
+
+def test_penalties_see_the_token_of_the_step_in_flight(servers):
+    extra = {"repetition_penalty": 1.5, "min_tokens": 4}
+    options = {"frequency_penalty": 2, "logit_bias": {300: 9}, "max_tokens": 24}
+    plain, overlapped = (
+        servers(name).chat(CONVERSATIONS[0], extra_body=extra, **options)
+        for name in ("eager", "graphs")
+    )
+    assert tokens_of(plain) == tokens_of(overlapped)
+    assert tokens_of(plain) != tokens_of(servers("eager").chat(CONVERSATIONS[0], max_tokens=24))
+
+
+@pytest.mark.parametrize("name", ["graphs", "tp2"])
+def test_a_grammar_holds_with_overlapping_steps(servers, name):
+    fields = {"kind": {"enum": ["cat", "dog"]}, "seen": {"type": "boolean"}}
+    schema = {"properties": fields, "required": list(fields), "additionalProperties": False}
+    output = {"name": "animal", "schema": schema | {"type": "object"}}
+    replies = ask_all(
+        servers(name),
+        response_format={"type": "json_schema", "json_schema": output},
+        max_tokens=200,
+        temperature=1,
+        extra_body={"ignore_eos": False},
+    )
+    for reply in replies:
+        answer = json.loads(reply.choices[0].message.content)
+        assert answer["kind"] in ("cat", "dog") and isinstance(answer["seen"], bool)
 
 
 @pytest.mark.parametrize(

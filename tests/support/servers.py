@@ -20,6 +20,8 @@ from chiasm.ports import free_port
 from chiasm.v1 import encoder_pb2, encoder_pb2_grpc, llm_pb2, llm_pb2_grpc
 
 CPU_FLOAT32 = ("--device=cpu", "--dtype=float32")
+# For tests that count requests, among which the canary would appear.
+NO_CANARY = "--canary-interval=100000"
 START_TIMEOUT_S = 400
 
 
