@@ -83,6 +83,7 @@ class Servicer:
         try:
             async with bounded(timeout_s):
                 with self._jobs.capacity.share() as hold:
+                    hold(len(request))
                     job = await self._jobs.prepare(ChatRequest, partial(_body, request), hold)
                     await self._stream(job, deadline, context)
         except ChiasmError as error:
