@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 def test_a_family_matches_transformers(name, tmp_path):
     oracle, limits = (
         Oracle(FAMILIES[name], tmp_path),
-        ("--kv-cache-tokens=4096", "--max-batch-size=4"),
+        ("--kv-cache-tokens=8192", "--max-batch-size=4"),
     )
     with serving(tmp_path, "--dtype=float32", *limits) as server:
         assert "falls back" not in server.log
