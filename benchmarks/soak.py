@@ -120,6 +120,13 @@ class Soak:
                 await asyncio.sleep(0.5)
         raise RuntimeError("chiasm serve has exited")
 
+    async def answered(self, question):
+        async with asyncio.timeout(400):
+            while not isinstance(answer := await self.ask(question.body(b"probe")), list):
+                await self.healthy()
+                await asyncio.sleep(0.1)
+        return answer
+
     async def client(self, numbers, questions):
         for number in numbers:
             question = self.rng.choice(questions)
@@ -156,7 +163,7 @@ class Soak:
                 sizes[title] = max(sizes.get(title, 0), process.memory_info().rss >> 20)
         return {title.removeprefix("chiasm-"): sizes[title] for title in sorted(sizes)}
 
-    async def disturb(self):
+    async def disturb(self, question):
         """Spreads the faults over the first 60% of the run, so that the rest shows any leak."""
         kinds = [(t, n) for t in ("rank", "encoder") for n in (signal.SIGKILL, signal.SIGSTOP)]
         plan = (kinds * self.args.faults)[: self.args.faults]
@@ -165,7 +172,8 @@ class Soak:
             due = 0.6 * self.args.requests * (index + self.rng.random()) / len(plan)
             while self.outcomes.total() < due:
                 await asyncio.sleep(0.05)
-            await self.healthy()
+            # /health lags a fault by up to half a second, so only an answer shows recovery.
+            await self.answered(question)
             while not (
                 found := [p for t, p in self.processes() if t.startswith(f"chiasm-{target}")]
             ):
@@ -182,12 +190,9 @@ class Soak:
             assert isinstance(question.expected, list), question.expected
         numbers, start = iter(range(self.args.requests)), time.monotonic()
         clients = [self.client(numbers, questions) for _ in range(CLIENTS)]
-        await asyncio.gather(self.disturb(), *clients)
+        await asyncio.gather(self.disturb(questions[0]), *clients)
         seconds = time.monotonic() - start
-        for _ in range(3):  # the last fault may not have been noticed yet
-            await self.healthy()
-            if isinstance(last := await self.ask(questions[0].body(b"last")), list):
-                break
+        last = await self.answered(questions[0])
         good = {"the right answer", "the client left", *NAMED_ERRORS}
         return dict(
             passed=set(self.outcomes) <= good and questions[0].agrees(last, self.args.rounding),
