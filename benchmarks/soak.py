@@ -228,7 +228,7 @@ def main():
             try:
                 result = asyncio.run(drive(args, server, port))
             finally:
-                server.send_signal(signal.SIGINT)
+                server.terminate()
     print(json.dumps(result))
     sys.exit(not result["passed"])
 
