@@ -22,6 +22,7 @@ def card(monkeypatch):
 
 @pytest.mark.parametrize("choice", [DType.AUTO, DType.BFLOAT16])
 def test_a_card_without_bfloat16_gets_float16(card, caplog, choice):
+    caplog.set_level("WARNING", "chiasm")  # a pipeline in an earlier test may have raised it
     card((7, 0))
     assert choose_dtype(choice, CUDA) == torch.float16
     assert "Tesla V100 has no bfloat16" in caplog.text
