@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 STUBS ?= .
+# Test processes. Most tests wait for servers to start, so two fit on two cores.
+JOBS ?= 2
 
 .PHONY: run test lint format stubs
 
@@ -10,7 +12,7 @@ run: $(VENV)/.installed
 		--image examples/house.png
 
 test: $(VENV)/.group-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile $(ARGS)
 
 lint: $(VENV)/.group-test $(VENV)/.group-lint
 	$(BIN)/ruff check .

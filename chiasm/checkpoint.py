@@ -48,17 +48,19 @@ class Checkpoint:
     folder: Path
 
     @classmethod
-    def open(cls, model: str) -> "Checkpoint":
+    def open(cls, model: str, revision: str | None = None) -> "Checkpoint":
         """Finds the configs and the tokenizer. Weights wait for `fetch_weights`."""
         path = Path(model).expanduser()
         if folder := os.environ.get(FOLDER_VARIABLE):
             checkpoint = cls(model, Path(folder))
         elif path.is_dir():
+            if revision:
+                raise FatalError(f"{model} is a folder, and --revision is for a hub model.")
             checkpoint = cls(model, path.resolve())
         elif path.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise FatalError(f"{model} is not a folder. MODEL is a checkpoint folder or a hub id.")
         else:
-            checkpoint = cls(model, _download(model, _SMALL_FILES))
+            checkpoint = cls(model, _download(model, _SMALL_FILES, revision))
         if not (checkpoint.folder / "config.json").is_file():
             raise FatalError(f"{model} has no config.json, so it is not a model checkpoint.")
         return checkpoint

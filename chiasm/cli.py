@@ -13,6 +13,7 @@ import typer
 from chiasm import __version__
 from chiasm.command import command, showing_errors
 from chiasm.launcher import Deployment, Settings
+from chiasm.observe.logs import set_up_logging
 from chiasm.options import (
     CommonOptions,
     ComputeOptions,
@@ -21,10 +22,10 @@ from chiasm.options import (
     LauncherOptions,
     LlmOptions,
     Model,
+    NodeOptions,
     lmdeploy,
 )
 from chiasm.options.client import ApiKey, BatchOptions, MaxTokens, ModelOrUrl, Temperature
-from chiasm.process import set_up_logging
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -56,14 +57,16 @@ def serve(
     llm: LlmOptions,
     launcher: LauncherOptions,
     encoder: EncoderOptions,
+    nodes: NodeOptions,
 ) -> None:
     """Start the gateway, the LLM service and the encoders, and keep them running.
 
     `chiasm serve api_server MODEL` takes LMDeploy's options as well.
     """
-    set_up_logging("serve", common.log_level)
+    set_up_logging("serve", common)
     terminated = threading.Event()
-    with Deployment(Settings(model, common, compute, encoder, llm, gateway, launcher)) as services:
+    settings = Settings(model, common, compute, encoder, llm, gateway, launcher, nodes)
+    with Deployment(settings) as services:
         signal.signal(signal.SIGTERM, lambda *_: terminated.set())
         while not terminated.is_set():
             services.check()
@@ -92,7 +95,7 @@ def ask(
     from chiasm.client.ask import print_answer, question_about  # `serve` needs no client
     from chiasm.client.connect import connect
 
-    set_up_logging("ask", common.log_level)
+    set_up_logging("ask", common)
     messages = question_about(question, image or [])
     body = {"messages": messages, "max_tokens": max_tokens, "temperature": temperature}
     settings = Settings(model, common, compute, encoder, llm, GatewayOptions(), launcher)
@@ -121,7 +124,7 @@ def batch(
     """Answer a folder of pictures or a file of requests. Run it again to resume."""
     from chiasm.batch.job import Job
 
-    set_up_logging("batch", common.log_level)
+    set_up_logging("batch", common)
     settings = Settings(model, common, compute, encoder, llm, GatewayOptions(), launcher)
     Job(source, own).run(settings, api_key, output)
 

@@ -62,10 +62,18 @@ class Logprobs(Struct, frozen=True, array_like=True):
 
 
 class Prefill(Struct, frozen=True, array_like=True):
-    cached_tokens: int
-    queue_s: float
-    encode_s: float
-    prefill_s: float
+    """As `Prefill` in llm.proto."""
+
+    cached_tokens: int = 0
+    hash_s: float = 0.0
+    queue_s: float = 0.0
+    decode_s: float = 0.0
+    encode_s: float = 0.0
+    transfer_s: float = 0.0
+    prefill_s: float = 0.0
+
+    def stages_s(self) -> dict[str, float]:
+        return {name.removesuffix("_s"): getattr(self, name) for name in self.__struct_fields__[1:]}
 
 
 class Token(Struct, frozen=True, array_like=True, gc=False):

@@ -1,20 +1,15 @@
 """Runs the three services on this machine."""
 
 import dataclasses
-import shutil
-import tempfile
+import json
 import threading
 import time
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
-import grpc
-import httpx
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-
-from chiasm.checkpoint import FOLDER_VARIABLE, Checkpoint
+from chiasm.checkpoint import Checkpoint
+from chiasm.children import EXIT_S, Children, responds
 from chiasm.errors import FatalError
 from chiasm.models import describe
 from chiasm.options import (
@@ -24,15 +19,15 @@ from chiasm.options import (
     GatewayOptions,
     LauncherOptions,
     LlmOptions,
+    NodeOptions,
     to_arguments,
 )
-from chiasm.placement import count_gpus, place, place_encoders
+from chiasm.placement import place_services
 from chiasm.ports import listen
-from chiasm.process import spawn
-from chiasm.supervisor import Probes, Supervised
+from chiasm.process import MONITORS_VARIABLE
+from chiasm.supervisor import Supervised
 
 _POLL_S = 0.1
-_EXIT_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -44,34 +39,28 @@ class Settings:
     llm: LlmOptions
     gateway: GatewayOptions
     launcher: LauncherOptions
+    nodes: NodeOptions = field(default_factory=NodeOptions)
 
 
 class Deployment:
     """A context manager: entering waits until requests can be answered, leaving stops everything.
 
-    The inner services talk over Unix sockets in a private folder, and open no port.
+    The inner services open no port. A node other than 0 runs only its share of the ranks.
     """
 
     def __init__(self, settings: Settings) -> None:
         self.encoders: list[str] = []
         self._settings = settings
-        self._services: list[Supervised] = []
+        # The service that requests enter by, and that therefore stops first.
+        self._entrance: Supervised | None = None
 
     def __enter__(self) -> Self:
-        # Not a TemporaryDirectory, which any forked child of a user's script deletes as it exits.
-        self._sockets = tempfile.mkdtemp(prefix="chiasm-")
+        self._children = Children(self._settings.common, self._settings.compute)
         self._gateway = self._gateway_options()
         self.url = self._gateway.url
-        socket = self.url.removeprefix("unix:") if self.url.startswith("unix:") else None
-        self._http = httpx.Client(
-            base_url="http://localhost" if socket else self.url,
-            # Its certificate need not name the address that this machine reaches it by.
-            transport=httpx.HTTPTransport(uds=socket, verify=False),
-            trust_env=False,
-        )
         try:
             self._start()
-            while not self._responds("/health", 2):
+            while not self._is_up():
                 self.check(restart=False)
                 time.sleep(_POLL_S)
         except BaseException:
@@ -85,83 +74,59 @@ class Deployment:
         self.stop()
 
     def check(self, *, restart: bool = True) -> None:
-        for service in self._services:
-            service.check(restart=restart)
+        self._children.check(restart=restart)
 
     def drain(self) -> None:
-        """Lets running requests finish. The gateway goes first, since they need the others."""
-        gateway = self._services[0]
-        gateway.terminate()
-        gateway.wait_or_kill(time.monotonic() + self._settings.common.drain_timeout + _EXIT_S)
+        """Lets running requests finish, with the services that they need still there."""
+        assert self._entrance is not None
+        self._entrance.terminate()
+        self._entrance.wait_or_kill(time.monotonic() + self._settings.common.drain_timeout + EXIT_S)
 
     def stop(self) -> None:
         try:
-            # Without the gateway, the others have nothing to wait for.
-            for service in self._services[:1]:
-                service.wait_or_kill(0)
-            for service in self._services:
-                service.terminate()
-            deadline = time.monotonic() + _EXIT_S
-            for service in self._services:
-                service.wait_or_kill(deadline)
+            if self._entrance:  # without it, the others have nothing to wait for
+                self._entrance.wait_or_kill(0)
         finally:
-            self._http.close()
-            shutil.rmtree(self._sockets, ignore_errors=True)
+            self._children.stop()
 
     def _gateway_options(self) -> GatewayOptions:
         return self._settings.gateway
 
+    def _is_up(self) -> bool:
+        if self._settings.nodes.node_rank:
+            return responds(self._children.monitors["llm"], "/readyz", 2)
+        return responds(self.url, "/health", 2)
+
     def _start(self) -> None:
-        s, gateway = self._settings, self._gateway
-        listen(gateway.host, gateway.port).close()
-        gateway.read_api_keys()  # to fail before a download
-        checkpoint = Checkpoint.open(s.model)
-        spec = describe(checkpoint)
-        gpus = 0 if s.compute.device == "cpu" and not s.encoder.encoder_device else count_gpus()
-        ranks = place(s.compute.device, s.llm.tp, gpus)
-        count = s.launcher.encoders if spec.vision else 0
-        devices = place_encoders(s.encoder.encoder_device, count, ranks, gpus)
+        s, gateway, children = self._settings, self._gateway, self._children
+        own_ranks, leads = s.nodes.own_ranks(s.llm.tp), s.nodes.node_rank == 0
+        if leads:  # to fail before a download
+            listen(gateway.host, gateway.port).close()
+            gateway.read_api_keys()
+        checkpoint = Checkpoint.open(s.model, s.common.revision)
+        count = s.launcher.encoders if describe(checkpoint).vision and leads else 0
+        ranks, devices = place_services(s.compute, s.encoder, len(own_ranks), count)
         checkpoint.fetch_weights()
 
-        # Keys stay out of the arguments, which every user of the machine can read.
-        env = {FOLDER_VARIABLE: str(checkpoint.folder), "CHIASM_API_KEYS": gateway.api_keys or ""}
-
-        def add(name: str, module: str, arguments: list[str], address: str | None) -> None:
-            arguments = [*to_arguments(s.common), *arguments, "--", s.model]
-            start = partial(spawn, module, arguments, env=env)
-            if address:
-                live, ready = (partial(_is_serving, address, part) for part in ("liveness", ""))
-            else:
-                live, ready = (partial(self._responds, path) for path in ("/livez", "/readyz"))
-            probes = Probes(live, ready, s.compute.stall_timeout)
-            self._services.append(Supervised(name, start, probes))
-
-        llm = f"unix:{self._sockets}/llm"
-        self.encoders = encoders = [f"unix:{self._sockets}/encoder-{n}" for n in range(count)]
-        arguments = [*to_arguments(dataclasses.replace(gateway, api_keys=None)), f"--llm={llm}"]
-        add("gateway", "chiasm_gateway", arguments, None)
-
+        self.encoders = children.add_encoders(checkpoint, s.encoder, devices)
         compute = dataclasses.replace(
             s.compute, device="cpu" if "cpu" in ranks else ",".join(ranks)
         )
-        arguments = [*to_arguments(compute, s.llm), f"--listen={llm}"]
-        if encoders:
-            arguments.append(f"--encoder={','.join(encoders)}")
+        arguments = [*to_arguments(compute, s.llm, s.nodes), f"--listen={children.address('llm')}"]
+        if self.encoders:
+            arguments.append(f"--encoder={','.join(self.encoders)}")
         if set(devices) & set(ranks) - {"cpu"}:
             arguments.append("--wait-for-encoder")
-        add("LLM service", "chiasm_llm", arguments, llm)
-
-        for number, (address, device) in enumerate(zip(encoders, devices, strict=True)):
-            encoder = dataclasses.replace(s.encoder, encoder_device=device)
-            arguments = [*to_arguments(s.compute, encoder), f"--listen={address}"]
-            name = "encoder" if count == 1 else f"encoder {number}"
-            add(name, "chiasm_encoder", arguments, address)
-
-    def _responds(self, path: str, timeout_s: float) -> bool:
-        try:
-            return self._http.get(path, timeout=timeout_s).is_success
-        except httpx.TransportError:
-            return False
+        self._entrance = children.add("llm", "LLM service", checkpoint, arguments)
+        if leads:
+            # Keys stay out of the arguments, which every user of the machine can read.
+            env = {
+                "CHIASM_API_KEYS": gateway.api_keys or "",
+                MONITORS_VARIABLE: json.dumps(children.monitors),
+            }
+            arguments = to_arguments(dataclasses.replace(gateway, api_keys=None))
+            arguments.append(f"--llm={children.address('llm')}")
+            self._entrance = children.add("gateway", "gateway", checkpoint, arguments, env)
 
 
 class PrivateDeployment(Deployment):
@@ -193,8 +158,8 @@ class PrivateDeployment(Deployment):
         super().stop()
 
     def _gateway_options(self) -> GatewayOptions:
-        host = f"unix:{self._sockets}/gateway"
-        return dataclasses.replace(self._settings.gateway, host=host)
+        host = self._children.address("gateway")
+        return dataclasses.replace(self._settings.gateway, host=host, access_log=False)
 
     def _supervise(self) -> None:
         try:
@@ -202,13 +167,3 @@ class PrivateDeployment(Deployment):
                 self.check()
         except FatalError as error:
             self._failure = error
-
-
-def _is_serving(address: str, service: str, timeout_s: float) -> bool:
-    with grpc.insecure_channel(address) as channel:
-        health: Any = health_pb2_grpc.HealthStub(channel)
-        try:
-            reply = health.Check(health_pb2.HealthCheckRequest(service=service), timeout_s)
-        except grpc.RpcError:
-            return False
-    return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)

@@ -7,6 +7,7 @@ import runpy
 from pathlib import Path
 
 from chiasm.errors import FatalError
+from chiasm.options import ComputeOptions, EncoderOptions
 
 
 def count_gpus() -> int:
@@ -56,3 +57,12 @@ def place_encoders(choice: str | None, count: int, ranks: list[str], gpus: int) 
     else:
         devices = [f"cuda:{i}" for i in range(gpus) if f"cuda:{i}" not in ranks] or ranks[:1]
     return [devices[index % len(devices)] for index in range(count)]
+
+
+def place_services(
+    compute: ComputeOptions, encoder: EncoderOptions, ranks: int, encoders: int
+) -> tuple[list[str], list[str]]:
+    """The devices of this machine's ranks, and those of its encoders."""
+    gpus = 0 if compute.device == "cpu" and not encoder.encoder_device else count_gpus()
+    devices = place(compute.device, ranks, gpus)
+    return devices, place_encoders(encoder.encoder_device, encoders, devices, gpus)

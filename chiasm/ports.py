@@ -1,26 +1,51 @@
 """TCP ports and the URLs that reach them."""
 
+import asyncio
 import socket
 from pathlib import Path
 
 from chiasm.errors import FatalError
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, option: str = "--port or --host") -> socket.socket:
     """`host` may be unix:PATH."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         if host.startswith("unix:"):
             path = Path(host.removeprefix("unix:"))
-            if path.is_socket():  # a killed gateway leaves its socket behind
+            if path.is_socket():  # a killed service leaves its socket behind
                 path.unlink()
             return socket.create_server(str(path), family=socket.AF_UNIX, backlog=2048)
-        return socket.create_server((host, port), family=family, backlog=2048)
+        both = host == "::" and socket.has_dualstack_ipv6()  # as gRPC takes it
+        return socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=both)
     except OSError as error:
         raise FatalError(
             f"Cannot listen on {host}:{port}: {(error.strerror or str(error)).partition(' (')[0]}. "
-            "Choose another --port or --host."
+            f"Choose another {option}."
         ) from None
+
+
+def listen_at(where: str, option: str) -> socket.socket:
+    """`where` is HOST:PORT or unix:PATH."""
+    host, port = (where, 0) if where.startswith("unix:") else split_address(where, option)
+    return listen(host, port, option)
+
+
+def split_address(where: str, what: str) -> tuple[str, int]:
+    host, _, port = where.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 1 << 16):
+        raise FatalError(f"{what} {where!r} is not HOST:PORT.")
+    return host.strip("[]"), int(port)
+
+
+async def resolve(host: str, port: int) -> list[str]:
+    """A name's IPv4 addresses or else its IPv6 ones, so that a dual-stack host counts once."""
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except UnicodeError:
+        raise OSError(f"{host!r} is not a host name") from None
+    ipv4 = [entry for entry in found if entry[0] == socket.AF_INET]
+    return [str(entry[4][0]) for entry in ipv4 or found]
 
 
 def free_port() -> int:

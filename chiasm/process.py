@@ -1,4 +1,4 @@
-"""How a Chiasm process starts, logs, stops and starts others."""
+"""How a Chiasm process starts, stops and starts others."""
 
 import asyncio
 import contextlib
@@ -19,26 +19,23 @@ import uvloop
 from setproctitle import setproctitle
 
 from chiasm.errors import FatalError
-from chiasm.options import LogLevel
+from chiasm.observe.logs import set_up_logging
+from chiasm.options import CommonOptions
 
 log = logging.getLogger(__name__)
 
 _PARENT_VARIABLE = "_CHIASM_PARENT_PID"
+# A supervisor tells a child how often it has restarted it, and whose metrics to add to its own.
+RESTARTS_VARIABLE = "_CHIASM_RESTARTS"
+MONITORS_VARIABLE = "_CHIASM_MONITORS"
 
 
-def set_up_logging(title: str, level: LogLevel) -> None:
-    name = title.removeprefix("chiasm-")
-    logging.basicConfig(format=f"%(asctime)s %(levelname)-7s {name}: %(message)s", datefmt="%T")
-    for package in ("chiasm", "chiasm_encoder", "chiasm_gateway", "chiasm_kernels", "chiasm_llm"):
-        logging.getLogger(package).setLevel(level.upper())
-
-
-def become(title: str, level: LogLevel) -> None:
+def become(title: str, options: CommonOptions) -> None:
     """Sets up a service or rank process. Call it before torch is imported."""
     # Without this, the title overwrites the environment that /proc shows.
     os.environ.setdefault("SPT_NOENV", "1")
     setproctitle(title)
-    set_up_logging(title, level)
+    set_up_logging(title, options)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     # Ranks and encoders share the cores, so idle OpenMP threads must soon stop spinning.

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import hashlib
+import ipaddress
 import logging
-import socket
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
@@ -13,6 +13,8 @@ import grpc
 
 from chiasm.checkpoint import Identity
 from chiasm.errors import ChiasmError, Code, FatalError
+from chiasm.observe.metrics import Metrics
+from chiasm.ports import address, resolve, split_address
 from chiasm.rpc import open_channel
 from chiasm.tls import Tls
 from chiasm.wire import error_of_call
@@ -22,7 +24,7 @@ log = logging.getLogger(__name__)
 PROBE_TIMEOUT_S = 10.0
 # Errors that another replica may not have. Attempts are few, in case the request is what kills.
 RETRYABLE = (Code.BACKEND_UNAVAILABLE, Code.OVERLOADED)
-MAX_ATTEMPTS = 3
+_MAX_ATTEMPTS = 3
 _RESOLVE_EVERY_S = 2.0
 _PROBE_EVERY_S = 0.5
 _PROBE_DOWN_EVERY_S = 0.1
@@ -74,6 +76,14 @@ class Replicas(Generic[Info]):
         self._addresses: dict[str, list[str]] = {_checked(t): [] for t in targets.split(",")}
         self._replicas: dict[str, Replica[Info]] = {}
         self._ever_up = False
+        self.retries = 0
+        # A name's replicas come and go, as in an upgrade. A fault at a fixed address will stay.
+        self.fixed = all(map(_is_fixed, self._addresses))
+
+    def publish(self, metrics: Metrics, kind: str) -> None:
+        metrics.watch(f"{kind}_up", "Replicas that take its calls.", lambda: len(self.up()))
+        metrics.watch(f"{kind}_known", "Those and the ones down.", lambda: len(self._replicas))
+        metrics.watch("retries_total", "Calls moved to another replica.", lambda: self.retries)
 
     def up(self) -> list[tuple[Replica[Info], Info]]:
         return [(r, r.info) for r in self._replicas.values() if r.info is not None]
@@ -102,6 +112,11 @@ class Replicas(Generic[Info]):
         while not self._replicas or len(self.up()) < len(self._replicas):
             await asyncio.sleep(_PROBE_DOWN_EVERY_S)
 
+    def may_retry(self, error: ChiasmError, tried: Collection[Replica[Info]]) -> bool:
+        retry = error.code in RETRYABLE and len(tried) < _MAX_ATTEMPTS and self.has_other(tried)
+        self.retries += retry
+        return retry
+
     def has_other(self, tried: Collection[Replica[Info]]) -> bool:
         return any(replica not in tried for replica, _ in self.up())
 
@@ -111,18 +126,23 @@ class Replicas(Generic[Info]):
             log.warning("the %s at %s is unavailable: %s", self._kind, replica.address, problem)
         replica.info, replica.problem = None, problem
 
+    async def refresh(self, replica: Replica[Info]) -> None:
+        """Probes it now, so that health is never better than what a caller has just been told."""
+        if replica.info is not None:
+            await self._check(replica)
+
     async def run(self) -> None:
-        """Raises if the first replica to answer has another model: that is a wrong command line."""
+        """Raises if the only address given has another model: that is a wrong command line."""
         try:
             async with asyncio.TaskGroup() as watchers:
                 while True:
                     await asyncio.gather(*map(self._resolve, self._addresses))
                     wanted = {a: target for target, found in self._addresses.items() for a in found}
                     self._replicas = {a: r for a, r in self._replicas.items() if a in wanted}
-                    for address in wanted.keys() - self._replicas.keys():
-                        channel = open_channel(address, self._tls, _host_of(wanted[address]))
-                        self._replicas[address] = Replica(address, channel)
-                        watchers.create_task(self._watch(self._replicas[address]))
+                    for new in wanted.keys() - self._replicas.keys():
+                        channel = open_channel(new, self._tls, _host_of(wanted[new]))
+                        self._replicas[new] = Replica(new, channel)
+                        watchers.create_task(self._watch(self._replicas[new]))
                     await asyncio.sleep(_RESOLVE_EVERY_S)
         except* FatalError as errors:
             raise errors.exceptions[0] from None
@@ -131,21 +151,17 @@ class Replicas(Generic[Info]):
         if target.startswith("unix:"):
             self._addresses[target] = [target]
             return
-        port = target.rpartition(":")[2]
+        host, port = split_address(target, "The target")
         # When the resolver fails, the last answer stands; the probes tell whether it still holds.
-        with contextlib.suppress(OSError, UnicodeError):
-            found = await asyncio.get_running_loop().getaddrinfo(
-                _host_of(target), int(port), type=socket.SOCK_STREAM
-            )
-            # A dual-stack replica must not count twice.
-            ipv4 = [f"{entry[4][0]}:{port}" for entry in found if entry[0] == socket.AF_INET]
-            self._addresses[target] = ipv4 or [f"[{entry[4][0]}]:{port}" for entry in found]
+        with contextlib.suppress(OSError):
+            self._addresses[target] = [address(ip, port) for ip in await resolve(host, port)]
 
     async def _watch(self, replica: Replica[Info]) -> None:
         async with replica.channel:
             while self._replicas.get(replica.address) is replica:
                 await self._check(replica)
-                await asyncio.sleep(_PROBE_EVERY_S if replica.info else _PROBE_DOWN_EVERY_S)
+                urgent = not any(other.info for other in self._replicas.values())
+                await asyncio.sleep(_PROBE_DOWN_EVERY_S if urgent else _PROBE_EVERY_S)
             while replica.load:  # it left the name's addresses, and is draining
                 await asyncio.sleep(_PROBE_EVERY_S)
 
@@ -157,7 +173,7 @@ class Replicas(Generic[Info]):
             return
         if conflict := self._identity.conflict(info.identity):
             message = f"The {self._kind} at {replica.address} {conflict}."
-            if not self._ever_up and len(self._replicas) == 1:
+            if self.fixed and not self._ever_up and len(self._replicas) == 1:
                 raise FatalError(message)
             if replica.problem != conflict:
                 log.error("%s", message)
@@ -174,7 +190,12 @@ def _host_of(target: str) -> str:
 
 def _checked(target: str) -> str:
     target = target.strip()
-    host, _, port = target.rpartition(":")
-    if not target.startswith("unix:") and not (host and port.isdecimal() and int(port) < 1 << 16):
-        raise FatalError(f"The target {target!r} is neither HOST:PORT nor unix:PATH.")
+    if not target.startswith("unix:"):
+        split_address(target, "The target")
     return target
+
+
+def _is_fixed(target: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return bool(ipaddress.ip_address(_host_of(target)))
+    return target.startswith("unix:")

@@ -64,7 +64,8 @@ class Server:
     ) -> None:
         self.grpc = grpc.aio.server(options=_TRANSPORT + _SERVER, interceptors=interceptors)
         self._service = service
-        self._refusal: str | None = "still loading"
+        # Why the service takes no work.
+        self.problem: str | None = "still loading"
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         names = [service, health.SERVICE_NAME, reflection.SERVICE_NAME]
@@ -93,9 +94,9 @@ class Server:
 
     def refusal(self) -> ChiasmError | None:
         """What new work is answered with, while the service takes none."""
-        return ChiasmError(Code.BACKEND_UNAVAILABLE, self._refusal) if self._refusal else None
+        return ChiasmError(Code.BACKEND_UNAVAILABLE, self.problem) if self.problem else None
 
     async def _set(self, refusal: str | None, status: int) -> None:
-        self._refusal = refusal
+        self.problem = refusal
         for name in ("", self._service):
             await self._health.set(name, status)

@@ -1,6 +1,7 @@
 """Keeps one service's process running."""
 
 import contextlib
+import itertools
 import logging
 import os
 import signal
@@ -74,10 +75,11 @@ class _Run:
 
 class Supervised:
     def __init__(
-        self, name: str, start: Callable[[], subprocess.Popen[bytes]], probes: Probes
+        self, name: str, start: Callable[[int], subprocess.Popen[bytes]], probes: Probes
     ) -> None:
-        self._name = name
-        self._start: Callable[[], _Run] = lambda: _Run(start(), probes)
+        """`start` is told how many processes came before."""
+        self._name, runs = name, itertools.count()
+        self._start: Callable[[], _Run] = lambda: _Run(start(next(runs)), probes)
         self._run: _Run | None = self._start()
         self._failures = 0
         self._restart_at = 0.0

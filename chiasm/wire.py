@@ -1,5 +1,6 @@
 """Converts what all services exchange (errors, identities, types) to and from gRPC."""
 
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import grpc
@@ -7,6 +8,7 @@ import grpc
 from chiasm.checkpoint import Identity
 from chiasm.errors import ChiasmError, Code
 from chiasm.generation import FeatureType
+from chiasm.observe.origin import Origin
 from chiasm.v1 import common_pb2
 
 _CODE_KEY = "chiasm-error-code"
@@ -38,6 +40,10 @@ async def abort(context: grpc.aio.ServicerContext[Any, Any], error: ChiasmError)
         [(_PARAM_KEY, error.param)] if error.param else []
     )
     await context.abort(_STATUS[error.code], error.message, tuple(metadata))
+
+
+def origin_of(metadata: Iterable[tuple[str, str | bytes]] | None) -> Origin:
+    return Origin.of({key: value for key, value in metadata or () if isinstance(value, str)})
 
 
 def error_of_call(error: grpc.aio.AioRpcError) -> ChiasmError:

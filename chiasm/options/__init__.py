@@ -1,6 +1,6 @@
 """Every command-line option, declared once. A command takes the groups that concern it."""
 
-from chiasm.options.common import CommonOptions, Listen, LogLevel, Model
+from chiasm.options.common import CommonOptions, Listen, LogFormat, LogLevel, Model, Monitor
 from chiasm.options.compute import (
     ComputeOptions,
     DType,
@@ -10,6 +10,7 @@ from chiasm.options.compute import (
 )
 from chiasm.options.declaring import to_arguments
 from chiasm.options.gateway import GatewayOptions
+from chiasm.options.nodes import NodeOptions
 
 __all__ = [
     "CommonOptions",
@@ -20,7 +21,10 @@ __all__ = [
     "LauncherOptions",
     "Listen",
     "LlmOptions",
+    "LogFormat",
     "LogLevel",
     "Model",
+    "Monitor",
+    "NodeOptions",
     "to_arguments",
 ]

@@ -16,15 +16,38 @@ class LogLevel(StrEnum):
     ERROR = "error"
 
 
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
 Model = Annotated[str, typer.Argument(help="A Hugging Face model id, or a checkpoint folder.")]
 Listen = Annotated[str, typer.Option(help="Where to serve gRPC: HOST:PORT or unix:PATH.")]
+Monitor = Annotated[
+    str | None,
+    option("Monitoring", "Where to serve /metrics, /livez and /readyz: HOST:PORT or unix:PATH."),
+]
 
 
 @dataclass(frozen=True)
 class CommonOptions:
+    revision: Annotated[
+        str | None, option("General", "A hub model's branch, tag or commit. Default: main.")
+    ] = None
     log_level: Annotated[
-        LogLevel, option("General", "The least severity to log.", case_sensitive=False)
+        LogLevel, option("Monitoring", "The least severity to log.", case_sensitive=False)
     ] = LogLevel.INFO
+    log_format: Annotated[LogFormat, option("Monitoring", "The form of log lines.")] = (
+        LogFormat.TEXT
+    )
+    otlp_endpoint: Annotated[
+        str | None,
+        option(
+            "Monitoring",
+            "The URL of an OpenTelemetry collector, to send traces to.",
+            envvar="OTEL_EXPORTER_OTLP_ENDPOINT",
+        ),
+    ] = None
     request_timeout: Annotated[
         float, option("General", "Seconds in which a request must end.", callback=positive)
     ] = 1800.0

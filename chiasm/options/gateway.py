@@ -28,6 +28,9 @@ class GatewayOptions:
     chat_template: Annotated[
         str | None, option("Gateway", "A template's name, or a Jinja file. Default: the model's.")
     ] = None
+    access_log: Annotated[
+        bool, option("Monitoring", "Log a line for each request. Without, it is a debug line.")
+    ] = True
     api_keys: Annotated[
         str | None,
         option(

@@ -31,8 +31,8 @@ _REASONS = {
     "prompts are never logged": "max_log_len",
     "ranks are tensor-parallel, and a gateway can serve several replicas": """
         dp dp_rank cp ep device_num attn_tp_size attn_cp_size attn_dp_size mlp_tp_size mlp_dp_size
-        moe_tp_size outer_dp_size nnodes node_rank dist_init_addr proxy_url role migration_backend
-        kv_transfer_config moe_a2a_backend enable_eplb""",
+        moe_tp_size outer_dp_size proxy_url role migration_backend kv_transfer_config
+        moe_a2a_backend enable_eplb""",
     "Chiasm has no such feature": """
         qos_config_path disable_fastapi_docs disable_metrics allow_terminate_by_client empty_init
         reasoning_parser logprobs_mode language_model_only enable_return_routed_experts
@@ -44,7 +44,6 @@ IGNORED = {name: reason for reason, names in _REASONS.items() for name in names.
 # To ignore these would serve another model than was asked for, or drop a guard.
 REFUSED = {
     "adapters": "Merge the adapter into the checkpoint",
-    "revision": "Download that revision, and give its folder as the model",
     "hf_overrides": "Edit config.json in a copy of the checkpoint",
     "allowed_media_domains": "A server's --no-image-urls refuses every URL",
 }
@@ -53,6 +52,7 @@ _RENAMED = {
     "server_port": "port",
     "enable_prefix_caching": "prefix_caching",
     "device_type": "device",
+    "dist_init_addr": "dist_addr",
 }
 _CONVERTED = ("log_level", "cache_max_entry_count", "num_gpu_blocks", "devices", "ssl")
 _LEVELS = {"notset": "debug", "warn": "warning", "critical": "error", "fatal": "error"}

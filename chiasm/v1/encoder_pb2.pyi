@@ -39,11 +39,15 @@ class EncodeRequest(_message.Message):
     def __init__(self, image: _Optional[bytes] = ..., max_tiles: _Optional[int] = ..., row_start: _Optional[int] = ..., row_stop: _Optional[int] = ...) -> None: ...
 
 class EncodeResponse(_message.Message):
-    __slots__ = ("row_start", "features", "image_rows")
+    __slots__ = ("row_start", "features", "image_rows", "decode_s", "encode_s")
     ROW_START_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     IMAGE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_S_FIELD_NUMBER: _ClassVar[int]
+    ENCODE_S_FIELD_NUMBER: _ClassVar[int]
     row_start: int
     features: _common_pb2.Tensor
     image_rows: int
-    def __init__(self, row_start: _Optional[int] = ..., features: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., image_rows: _Optional[int] = ...) -> None: ...
+    decode_s: float
+    encode_s: float
+    def __init__(self, row_start: _Optional[int] = ..., features: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., image_rows: _Optional[int] = ..., decode_s: _Optional[float] = ..., encode_s: _Optional[float] = ...) -> None: ...

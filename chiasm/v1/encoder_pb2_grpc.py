@@ -67,6 +67,8 @@ class EncoderServiceServicer:
         Fails with INVALID_ARGUMENT (a broken image, or rows that it does not have), RESOURCE_EXHAUSTED
         (too many calls wait), INTERNAL (features are not finite) or UNAVAILABLE. Rows received before
         a failure are good: a retry need only ask for the rest.
+
+        The metadata `x-request-id` goes into the logs, and W3C's `traceparent` continues a trace.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -25,17 +25,19 @@ _sym_db = _symbol_database.Default()
 from chiasm.v1 import common_pb2 as chiasm_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x63hiasm/v1/llm.proto\x12\tchiasm.v1\x1a\x16\x63hiasm/v1/common.proto\"\x17\n\x15LlmServiceInfoRequest\"\xd7\x01\n\x16LlmServiceInfoResponse\x12\'\n\x05model\x18\x01 \x01(\x0b\x32\x18.chiasm.v1.ModelIdentity\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x1c\n\x14max_model_len_reason\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x13\n\x0bhidden_size\x18\x05 \x01(\r\x12\x17\n\x0f\x65ncoder_problem\x18\x06 \x01(\t\x12\x1d\n\x04load\x18\x07 \x01(\x0b\x32\x0f.chiasm.v1.Load\"h\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x13\n\x0bused_blocks\x18\x03 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\"\xa0\x01\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12#\n\x06submit\x18\x02 \x01(\x0b\x32\x11.chiasm.v1.SubmitH\x00\x12%\n\x07payload\x18\x03 \x01(\x0b\x32\x12.chiasm.v1.PayloadH\x00\x12#\n\x06\x63\x61ncel\x18\x04 \x01(\x0b\x32\x11.chiasm.v1.CancelH\x00\x42\x08\n\x06\x61\x63tion\"\xd8\x01\n\x06Submit\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12 \n\x06images\x18\x02 \x03(\x0b\x32\x10.chiasm.v1.Image\x12\x1e\n\x05spans\x18\x03 \x03(\x0b\x32\x0f.chiasm.v1.Span\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.chiasm.v1.Sampling\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x12\n\noutput_ids\x18\x07 \x03(\r\x12\x11\n\ttimeout_s\x18\x08 \x01(\x01\"]\n\x05Image\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12%\n\x08\x66\x65\x61tures\x18\x03 \x01(\x0e\x32\x13.chiasm.v1.DataType\x12\x11\n\tmax_tiles\x18\x04 \x01(\r\"J\n\x04Span\x12\r\n\x05image\x18\x01 \x01(\r\x12\x11\n\trow_start\x18\x02 \x01(\r\x12\x10\n\x08position\x18\x03 \x01(\r\x12\x0e\n\x06length\x18\x04 \x01(\r\"\xd3\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x01\x88\x01\x01\x12\x19\n\x0ctop_logprobs\x18\x06 \x01(\rH\x02\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x02\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x02H\x03\x88\x01\x01\x12\x36\n\nlogit_bias\x18\n \x03(\x0b\x32\".chiasm.v1.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\x32\n\x10\x62\x61nned_sequences\x18\x0c \x03(\x0b\x32\x18.chiasm.v1.TokenSequence\x12\x0f\n\x07grammar\x18\r \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x08\n\x06_top_pB\x07\n\x05_seedB\x0f\n\r_top_logprobsB\x15\n\x13_repetition_penalty\"\x1c\n\rTokenSequence\x12\x0b\n\x03ids\x18\x01 \x03(\r\"&\n\x07Payload\x12\r\n\x05image\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x08\n\x06\x43\x61ncel\"6\n\x10GenerateResponse\x12\"\n\x07updates\x18\x01 \x03(\x0b\x32\x11.chiasm.v1.Update\"\xdd\x01\n\x06Update\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x15\n\x08token_id\x18\x02 \x01(\rH\x00\x88\x01\x01\x12%\n\x08logprobs\x18\x03 \x01(\x0b\x32\x13.chiasm.v1.Logprobs\x12#\n\x07prefill\x18\x04 \x01(\x0b\x32\x12.chiasm.v1.Prefill\x12.\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x17.chiasm.v1.FinishReason\x12\x1f\n\x05\x65rror\x18\x06 \x01(\x0b\x32\x10.chiasm.v1.ErrorB\x0b\n\t_token_id\"V\n\x07Prefill\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x0f\n\x07queue_s\x18\x02 \x01(\x02\x12\x10\n\x08\x65ncode_s\x18\x03 \x01(\x02\x12\x11\n\tprefill_s\x18\x04 \x01(\x02*|\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1b\n\x17\x46INISH_REASON_CANCELLED\x10\x03\x32\xa2\x01\n\nLlmService\x12K\n\x04Info\x12 .chiasm.v1.LlmServiceInfoRequest\x1a!.chiasm.v1.LlmServiceInfoResponse\x12G\n\x08Generate\x12\x1a.chiasm.v1.GenerateRequest\x1a\x1b.chiasm.v1.GenerateResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x63hiasm/v1/llm.proto\x12\tchiasm.v1\x1a\x16\x63hiasm/v1/common.proto\"\x17\n\x15LlmServiceInfoRequest\"\xd7\x01\n\x16LlmServiceInfoResponse\x12\'\n\x05model\x18\x01 \x01(\x0b\x32\x18.chiasm.v1.ModelIdentity\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x1c\n\x14max_model_len_reason\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x13\n\x0bhidden_size\x18\x05 \x01(\r\x12\x17\n\x0f\x65ncoder_problem\x18\x06 \x01(\t\x12\x1d\n\x04load\x18\x07 \x01(\x0b\x32\x0f.chiasm.v1.Load\"h\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x13\n\x0bused_blocks\x18\x03 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\"\xa0\x01\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12#\n\x06submit\x18\x02 \x01(\x0b\x32\x11.chiasm.v1.SubmitH\x00\x12%\n\x07payload\x18\x03 \x01(\x0b\x32\x12.chiasm.v1.PayloadH\x00\x12#\n\x06\x63\x61ncel\x18\x04 \x01(\x0b\x32\x11.chiasm.v1.CancelH\x00\x42\x08\n\x06\x61\x63tion\"\xbc\x02\n\x06Submit\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12 \n\x06images\x18\x02 \x03(\x0b\x32\x10.chiasm.v1.Image\x12\x1e\n\x05spans\x18\x03 \x03(\x0b\x32\x0f.chiasm.v1.Span\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.chiasm.v1.Sampling\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x12\n\noutput_ids\x18\x07 \x03(\r\x12\x11\n\ttimeout_s\x18\x08 \x01(\x01\x12\x31\n\x08metadata\x18\t \x03(\x0b\x32\x1f.chiasm.v1.Submit.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"]\n\x05Image\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12%\n\x08\x66\x65\x61tures\x18\x03 \x01(\x0e\x32\x13.chiasm.v1.DataType\x12\x11\n\tmax_tiles\x18\x04 \x01(\r\"J\n\x04Span\x12\r\n\x05image\x18\x01 \x01(\r\x12\x11\n\trow_start\x18\x02 \x01(\r\x12\x10\n\x08position\x18\x03 \x01(\r\x12\x0e\n\x06length\x18\x04 \x01(\r\"\xd3\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x01\x88\x01\x01\x12\x19\n\x0ctop_logprobs\x18\x06 \x01(\rH\x02\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x02\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x02H\x03\x88\x01\x01\x12\x36\n\nlogit_bias\x18\n \x03(\x0b\x32\".chiasm.v1.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\x32\n\x10\x62\x61nned_sequences\x18\x0c \x03(\x0b\x32\x18.chiasm.v1.TokenSequence\x12\x0f\n\x07grammar\x18\r \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x08\n\x06_top_pB\x07\n\x05_seedB\x0f\n\r_top_logprobsB\x15\n\x13_repetition_penalty\"\x1c\n\rTokenSequence\x12\x0b\n\x03ids\x18\x01 \x03(\r\"&\n\x07Payload\x12\r\n\x05image\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x08\n\x06\x43\x61ncel\"6\n\x10GenerateResponse\x12\"\n\x07updates\x18\x01 \x03(\x0b\x32\x11.chiasm.v1.Update\"\xdd\x01\n\x06Update\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x15\n\x08token_id\x18\x02 \x01(\rH\x00\x88\x01\x01\x12%\n\x08logprobs\x18\x03 \x01(\x0b\x32\x13.chiasm.v1.Logprobs\x12#\n\x07prefill\x18\x04 \x01(\x0b\x32\x12.chiasm.v1.Prefill\x12.\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x17.chiasm.v1.FinishReason\x12\x1f\n\x05\x65rror\x18\x06 \x01(\x0b\x32\x10.chiasm.v1.ErrorB\x0b\n\t_token_id\"\x8c\x01\n\x07Prefill\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x0e\n\x06hash_s\x18\x02 \x01(\x02\x12\x0f\n\x07queue_s\x18\x03 \x01(\x02\x12\x10\n\x08\x64\x65\x63ode_s\x18\x04 \x01(\x02\x12\x10\n\x08\x65ncode_s\x18\x05 \x01(\x02\x12\x12\n\ntransfer_s\x18\x06 \x01(\x02\x12\x11\n\tprefill_s\x18\x07 \x01(\x02*|\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1b\n\x17\x46INISH_REASON_CANCELLED\x10\x03\x32\xa2\x01\n\nLlmService\x12K\n\x04Info\x12 .chiasm.v1.LlmServiceInfoRequest\x1a!.chiasm.v1.LlmServiceInfoResponse\x12G\n\x08Generate\x12\x1a.chiasm.v1.GenerateRequest\x1a\x1b.chiasm.v1.GenerateResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'chiasm.v1.llm_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_SUBMIT_METADATAENTRY']._loaded_options = None
+  _globals['_SUBMIT_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=1878
-  _globals['_FINISHREASON']._serialized_end=2002
+  _globals['_FINISHREASON']._serialized_start=2033
+  _globals['_FINISHREASON']._serialized_end=2157
   _globals['_LLMSERVICEINFOREQUEST']._serialized_start=58
   _globals['_LLMSERVICEINFOREQUEST']._serialized_end=81
   _globals['_LLMSERVICEINFORESPONSE']._serialized_start=84
@@ -45,27 +47,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GENERATEREQUEST']._serialized_start=408
   _globals['_GENERATEREQUEST']._serialized_end=568
   _globals['_SUBMIT']._serialized_start=571
-  _globals['_SUBMIT']._serialized_end=787
-  _globals['_IMAGE']._serialized_start=789
-  _globals['_IMAGE']._serialized_end=882
-  _globals['_SPAN']._serialized_start=884
-  _globals['_SPAN']._serialized_end=958
-  _globals['_SAMPLING']._serialized_start=961
-  _globals['_SAMPLING']._serialized_end=1428
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1321
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1369
-  _globals['_TOKENSEQUENCE']._serialized_start=1430
-  _globals['_TOKENSEQUENCE']._serialized_end=1458
-  _globals['_PAYLOAD']._serialized_start=1460
-  _globals['_PAYLOAD']._serialized_end=1498
-  _globals['_CANCEL']._serialized_start=1500
-  _globals['_CANCEL']._serialized_end=1508
-  _globals['_GENERATERESPONSE']._serialized_start=1510
-  _globals['_GENERATERESPONSE']._serialized_end=1564
-  _globals['_UPDATE']._serialized_start=1567
-  _globals['_UPDATE']._serialized_end=1788
-  _globals['_PREFILL']._serialized_start=1790
-  _globals['_PREFILL']._serialized_end=1876
-  _globals['_LLMSERVICE']._serialized_start=2005
-  _globals['_LLMSERVICE']._serialized_end=2167
+  _globals['_SUBMIT']._serialized_end=887
+  _globals['_SUBMIT_METADATAENTRY']._serialized_start=840
+  _globals['_SUBMIT_METADATAENTRY']._serialized_end=887
+  _globals['_IMAGE']._serialized_start=889
+  _globals['_IMAGE']._serialized_end=982
+  _globals['_SPAN']._serialized_start=984
+  _globals['_SPAN']._serialized_end=1058
+  _globals['_SAMPLING']._serialized_start=1061
+  _globals['_SAMPLING']._serialized_end=1528
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1421
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1469
+  _globals['_TOKENSEQUENCE']._serialized_start=1530
+  _globals['_TOKENSEQUENCE']._serialized_end=1558
+  _globals['_PAYLOAD']._serialized_start=1560
+  _globals['_PAYLOAD']._serialized_end=1598
+  _globals['_CANCEL']._serialized_start=1600
+  _globals['_CANCEL']._serialized_end=1608
+  _globals['_GENERATERESPONSE']._serialized_start=1610
+  _globals['_GENERATERESPONSE']._serialized_end=1664
+  _globals['_UPDATE']._serialized_start=1667
+  _globals['_UPDATE']._serialized_end=1888
+  _globals['_PREFILL']._serialized_start=1891
+  _globals['_PREFILL']._serialized_end=2031
+  _globals['_LLMSERVICE']._serialized_start=2160
+  _globals['_LLMSERVICE']._serialized_end=2322
 # @@protoc_insertion_point(module_scope)

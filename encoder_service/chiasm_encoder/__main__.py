@@ -1,7 +1,7 @@
 """`chiasm-encoder`."""
 
 from chiasm.command import run_command
-from chiasm.options import CommonOptions, ComputeOptions, EncoderOptions, Listen, Model
+from chiasm.options import CommonOptions, ComputeOptions, EncoderOptions, Listen, Model, Monitor
 from chiasm.process import become, run_service
 
 
@@ -11,12 +11,13 @@ def encoder(
     compute: ComputeOptions,
     own: EncoderOptions,
     listen: Listen = "127.0.0.1:23336",
+    monitor: Monitor = None,
 ) -> None:
     """Run one vision encoder."""
-    become("chiasm-encoder", common.log_level)
+    become("chiasm-encoder", common)
     from chiasm_encoder.service import serve  # imports torch, which --help does not need
 
-    run_service(serve(model, listen, common, compute, own))
+    run_service(serve(model, listen, monitor, common, compute, own))
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import hashlib
 import logging
+import time
 from collections.abc import AsyncGenerator
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -31,11 +32,13 @@ _INLINE_HASH_BYTES = 1 << 20
 _Key = tuple[bytes, TilePlan, int]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Source:
     data: bytes
     digest: bytes
     plan: TilePlan
+    # When the first tile that the call waited for was cut. 0 while it has waited for none.
+    decoded_at: float = 0.0
 
 
 @dataclass
@@ -44,6 +47,7 @@ class _Claim:
 
     result: "asyncio.Future[Rows | ChiasmError]"
     calls: int = 0
+    decoded_at: float = 0.0
 
 
 class Encoder:
@@ -58,6 +62,7 @@ class Encoder:
     ) -> None:
         self.batcher = batcher
         self.cache = cache
+        self.tiles_asked = self.tiles_cached = 0
         self._tiler = tiler
         self._separators = separators
         self._cutter = cutter
@@ -98,6 +103,8 @@ class Encoder:
         keys = {tile: (source.digest, plan, tile) for tile in tiles}
         ready = {t: rows for t, key in keys.items() if (rows := self.cache.get(key)) is not None}
         claims = self._claim(source, [key for tile, key in keys.items() if tile not in ready])
+        self.tiles_asked += len(tiles)
+        self.tiles_cached += len(ready)
         ready[SEPARATORS] = self._separators
         self._calls += 1
         self._waiting_bytes += len(source.data)
@@ -108,6 +115,7 @@ class Encoder:
                     if isinstance(result, ChiasmError):
                         raise ChiasmError(result.code, result.message)
                     ready[tile] = result
+                    source.decoded_at = source.decoded_at or claims[keys[tile]].decoded_at
                 pieces = [ready[run.tile][run.start : run.stop] for run in runs]
                 rows = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
                 start = max(wanted.start, first)
@@ -159,5 +167,7 @@ class Encoder:
                             error if isinstance(error, ChiasmError) else internal(error)
                         )
                 return
+            for claim in claims.values():
+                claim.decoded_at = time.monotonic()
             self.batcher.submit(list(zip(pixels, futures.values(), strict=True)))
             await asyncio.wait(futures.values())

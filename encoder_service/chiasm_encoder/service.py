@@ -11,6 +11,8 @@ from chiasm.checkpoint import Checkpoint
 from chiasm.errors import FatalError
 from chiasm.hardware import choose_dtype, open_device, out_of_memory
 from chiasm.models import ModelSpec, describe
+from chiasm.observe.metrics import Metrics
+from chiasm.observe.observer import observing
 from chiasm.options import CommonOptions, ComputeOptions, EncoderOptions
 from chiasm.placement import count_gpus, place
 from chiasm.process import freeze_heap
@@ -30,24 +32,41 @@ log = logging.getLogger(__name__)
 
 
 async def serve(
-    model: str, listen: str, common: CommonOptions, compute: ComputeOptions, own: EncoderOptions
+    model: str,
+    listen: str,
+    monitor: str | None,
+    common: CommonOptions,
+    compute: ComputeOptions,
+    own: EncoderOptions,
 ) -> None:
-    checkpoint = Checkpoint.open(model)
-    spec = describe(checkpoint)
-    server = Server(SERVICE, listen, Tls.between_services(common))
-    servicer = Servicer(server, spec.decoder.hidden)
-    await server.start()
-    identity = await asyncio.to_thread(checkpoint.identity, weights=True)
-    encoder = await asyncio.to_thread(_load, checkpoint, spec, compute, own)
-    servicer.attach(encoder, identity)
-    freeze_heap()
-    batching = asyncio.ensure_future(encoder.batcher.run())
-    await server.accept()
-    try:
-        await asyncio.shield(batching)
-    except asyncio.CancelledError:
-        await server.refuse("shutting down")
-        await server.grpc.stop(common.drain_timeout)
+    async with observing("encoder", common, monitor) as observer:
+        checkpoint = await asyncio.to_thread(Checkpoint.open, model, common.revision)
+        spec = describe(checkpoint)
+        server = Server(SERVICE, listen, Tls.between_services(common))
+        servicer = Servicer(server, spec.decoder.hidden, observer)
+        observer.problem = lambda: server.problem
+        await server.start()
+        identity = await asyncio.to_thread(checkpoint.identity, weights=True)
+        encoder = await asyncio.to_thread(_load, checkpoint, spec, compute, own)
+        servicer.attach(encoder, identity)
+        _publish(encoder, observer.metrics)
+        freeze_heap()
+        batching = asyncio.ensure_future(encoder.batcher.run())
+        await server.accept()
+        try:
+            await asyncio.shield(batching)
+        except asyncio.CancelledError:
+            await server.refuse("shutting down")
+            await server.grpc.stop(common.drain_timeout)
+
+
+def _publish(encoder: Encoder, metrics: Metrics) -> None:
+    watch, batcher = metrics.watch, encoder.batcher
+    watch("tiles_waiting", "Tiles that calls wait for.", lambda: encoder.tiles_waiting)
+    watch("tiles_total", "Tiles that calls asked for.", lambda: encoder.tiles_asked)
+    watch("tiles_cached_total", "Those found in the cache.", lambda: encoder.tiles_cached)
+    watch("tiles_encoded_total", "Tiles through the tower.", lambda: batcher.tiles_encoded)
+    watch("cache_bytes", "Bytes in the feature cache.", lambda: encoder.cache.size_bytes)
 
 
 def _load(

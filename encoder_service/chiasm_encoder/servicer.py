@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+import time
 from typing import Any
 
 import grpc
@@ -10,6 +10,7 @@ import grpc
 from chiasm import wire
 from chiasm.checkpoint import Identity
 from chiasm.errors import ChiasmError, internal
+from chiasm.observe.observer import Call, Observer, Outcome
 from chiasm.rpc import Server
 from chiasm.v1 import encoder_pb2, encoder_pb2_grpc
 from chiasm_encoder.encoder import Encoder
@@ -29,7 +30,8 @@ class Servicer(encoder_pb2_grpc.EncoderServiceServicer):
     _encoder: Encoder
     _identity: Identity
 
-    def __init__(self, server: Server, columns: int) -> None:
+    def __init__(self, server: Server, columns: int, observer: Observer) -> None:
+        self._observer = observer
         self._server = server
         self._columns = columns
         self._calls = 0
@@ -52,26 +54,49 @@ class Servicer(encoder_pb2_grpc.EncoderServiceServicer):
             cache_bytes=self._encoder.cache.size_bytes,
         )
 
-    async def Encode(
-        self, request: encoder_pb2.EncodeRequest, context: _Context
-    ) -> AsyncIterator[encoder_pb2.EncodeResponse]:
+    async def Encode(self, request: encoder_pb2.EncodeRequest, context: _Context) -> None:
         if refusal := self._server.refusal():
             await wire.abort(context, refusal)
         self._calls += 1
-        try:
-            source = await self._encoder.open(request.image, request.max_tiles)
-            stop = request.row_stop if request.HasField("row_stop") else source.plan.rows
-            tiles = self._encoder.encode(source, range(request.row_start, stop))
-            async with contextlib.aclosing(tiles):
-                async for first, rows in tiles:
-                    step = max(1, _MESSAGE_BYTES // rows[0].nbytes)
-                    for start in range(0, len(rows), step):
-                        yield _response(first + start, rows[start : start + step], source.plan.rows)
-        except ChiasmError as error:
-            await wire.abort(context, error)
-        except Exception as error:
-            log.exception("Encode failed")
-            await wire.abort(context, internal(error))
+        call = Call(self._observer, "Encode", wire.origin_of(context.invocation_metadata()))
+        stages_s: dict[str, float] = {}
+        outcome: Outcome = "cancelled"
+        with call.origin.current():
+            try:
+                await self._stream(request, context, call.began, stages_s)
+                outcome = "ok"
+            except ChiasmError as error:
+                outcome = error
+            except grpc.aio.InternalError:  # a write fails in this way when the caller has left
+                pass
+            except Exception as error:
+                log.exception("Encode failed")
+                outcome = internal(error)
+            finally:
+                call.end(outcome, stages_s)
+        if isinstance(outcome, ChiasmError):
+            await wire.abort(context, outcome)
+
+    async def _stream(
+        self,
+        request: encoder_pb2.EncodeRequest,
+        context: _Context,
+        began: float,
+        stages_s: dict[str, float],
+    ) -> None:
+        source = await self._encoder.open(request.image, request.max_tiles)
+        stop = request.row_stop if request.HasField("row_stop") else source.plan.rows
+        tiles = self._encoder.encode(source, range(request.row_start, stop))
+        async with contextlib.aclosing(tiles):
+            async for first, rows in tiles:
+                step = max(1, _MESSAGE_BYTES // rows[0].nbytes)
+                for start in range(0, len(rows), step):
+                    reply = _response(first + start, rows[start : start + step], source.plan.rows)
+                    if not stages_s:
+                        decoded_at = max(began, source.decoded_at)
+                        reply.decode_s = stages_s["decode"] = decoded_at - began
+                        reply.encode_s = stages_s["encode"] = time.monotonic() - decoded_at
+                    await context.write(reply)
 
 
 def _response(row_start: int, rows: Rows, image_rows: int) -> encoder_pb2.EncodeResponse:

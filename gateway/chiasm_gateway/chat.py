@@ -1,6 +1,7 @@
 """From a prompt to one answer, as text."""
 
 import contextlib
+import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -57,6 +58,8 @@ class Usage:
         self.image_tokens = sum(prompt.image_tokens for prompt in prompts)
         self.image_grids = [grid for prompt in prompts for grid in prompt.grids]
         self.completion_tokens = 0
+        self.choices = n * len(prompts)
+        self.first_token_at = 0.0
         self._n = n
         self._prefills: dict[int, Prefill] = {}
 
@@ -67,10 +70,11 @@ class Usage:
     @property
     def prefill(self) -> Prefill:
         """That of the first token."""
-        return next(iter(self._prefills.values()), Prefill(0, 0, 0, 0))
+        return next(iter(self._prefills.values()), Prefill())
 
     def add(self, delta: Delta) -> None:
         if prefill := delta.tokens[0].prefill:
+            self.first_token_at = self.first_token_at or time.monotonic()
             self._prefills.setdefault(delta.index // self._n, prefill)
         self.completion_tokens += len(delta.tokens)
 

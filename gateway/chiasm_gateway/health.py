@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import logging
 import time
 
 import PIL.Image
@@ -12,18 +13,22 @@ from chiasm.replicas import RETRYABLE
 from chiasm_gateway.chat import Chat, Settings
 from chiasm_gateway.prompt import Message
 
+log = logging.getLogger(__name__)
+
+_RETEST_S = 5.0
+
 
 class Health:
     def __init__(self, chat: Chat) -> None:
         self.draining = False
         self._chat = chat
-        self._tested = False
+        self._untested: str | None = "The first end-to-end request has not finished."
+
+    def own_problem(self) -> str | None:
+        return "The gateway is shutting down." if self.draining else None
 
     def problem(self) -> str | None:
-        if self.draining:
-            return "The gateway is shutting down."
-        untested = None if self._tested else "The first end-to-end request has not finished."
-        return self._backend_problem() or untested
+        return self.own_problem() or self._backend_problem() or self._untested
 
     async def test(self, timeout_s: float) -> None:
         """Waits for the other services, and sends one small request through all of them."""
@@ -32,7 +37,7 @@ class Health:
             file = io.BytesIO()
             PIL.Image.linear_gradient("L").save(file, "JPEG")
             parts.insert(0, Image(file.getvalue(), max_tiles=1))
-        while not self._tested:
+        while self._untested:
             await asyncio.sleep(0.05)
             if self._backend_problem():
                 continue
@@ -40,12 +45,16 @@ class Health:
                 prompt = self._chat.prompts.build([Message("user", parts)])
                 deadline = time.monotonic() + timeout_s
                 async for _ in self._chat.answer(prompt, Settings(max_tokens=1), deadline):
-                    self._tested = True
+                    self._untested = None
             except ChiasmError as error:
                 if error.code == Code.CONTEXT_LENGTH_EXCEEDED and len(parts) > 1:
                     del parts[0]  # a session too short for any image can still serve text
                 elif error.code not in (*RETRYABLE, Code.TIMEOUT):
-                    raise FatalError(f"The end-to-end self-test failed: {error}") from None
+                    self._untested = f"The end-to-end self-test failed: {error}"
+                    if self._chat.llm.replicas.fixed:
+                        raise FatalError(self._untested) from None
+                    log.error("%s", self._untested)
+                    await asyncio.sleep(_RETEST_S)
 
     def _backend_problem(self) -> str | None:
         replicas = self._chat.llm.replicas

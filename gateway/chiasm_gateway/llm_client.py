@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import itertools
 import logging
 import time
@@ -16,8 +17,9 @@ from chiasm import wire
 from chiasm.checkpoint import Identity
 from chiasm.errors import ChiasmError, Code, internal
 from chiasm.generation import FinishReason, Generation, Logprobs, Prefill, Token
+from chiasm.observe.origin import onward_headers
 from chiasm.process import first_to_end
-from chiasm.replicas import MAX_ATTEMPTS, PROBE_TIMEOUT_S, RETRYABLE, Replica, Replicas
+from chiasm.replicas import PROBE_TIMEOUT_S, Replica, Replicas
 from chiasm.tls import Tls
 from chiasm.v1 import llm_pb2, llm_pb2_grpc
 
@@ -39,13 +41,25 @@ class LlmInfo:
     max_model_len: int
     max_model_len_reason: str
     encoder_problem: str
+    running: int
+    waiting: int
+    used_blocks: int
+    total_blocks: int
 
 
 async def _probe(channel: grpc.aio.Channel) -> LlmInfo:
     stub = llm_pb2_grpc.LlmServiceStub(channel)
     info = await stub.Info(llm_pb2.LlmServiceInfoRequest(), timeout=PROBE_TIMEOUT_S)
-    identity = wire.identity_of_message(info.model)
-    return LlmInfo(identity, info.max_model_len, info.max_model_len_reason, info.encoder_problem)
+    return LlmInfo(
+        wire.identity_of_message(info.model),
+        info.max_model_len,
+        info.max_model_len_reason,
+        info.encoder_problem,
+        info.load.running,
+        info.load.waiting,
+        info.load.used_blocks,
+        info.load.total_blocks,
+    )
 
 
 class LlmClient:
@@ -85,8 +99,9 @@ class LlmClient:
                         if tokens[-1].finish_reason:
                             return
             except ChiasmError as error:
-                retry = error.code in RETRYABLE and len(tried) < MAX_ATTEMPTS
-                if not (retry and self.replicas.has_other(tried)):
+                if not self.replicas.may_retry(error, tried):
+                    if error.code == Code.BACKEND_UNAVAILABLE and self._closed is None:
+                        await self.replicas.refresh(replica)
                     raise
         raise self._closed
 
@@ -132,7 +147,9 @@ class _Stream:
         self._urgent: deque[llm_pb2.GenerateRequest] = deque()
         self._payloads: deque[tuple[int, int, memoryview]] = deque()
         self._wake = asyncio.Event()
-        self._task = asyncio.ensure_future(self._run(replica, replicas))
+        # It outlives the request that opens it, whose id must not mark its log lines.
+        running = self._run(replica, replicas)
+        self._task = asyncio.create_task(running, context=contextvars.Context())
 
     @contextlib.contextmanager
     def open(self, generation: Generation, deadline: float) -> Iterator[_Inbox]:
@@ -224,6 +241,7 @@ def _submit(generation: Generation) -> llm_pb2.Submit:
         max_tokens=generation.max_tokens,
         stop_token_ids=generation.stop_token_ids,
         output_ids=generation.output_ids,
+        metadata=onward_headers(),
     )
 
 
@@ -233,6 +251,5 @@ def _token(update: llm_pb2.Update) -> Token:
         found = update.logprobs
         logprobs = Logprobs(found.logprob, list(found.top_ids), list(found.top_logprobs))
     if update.HasField("prefill"):
-        times = update.prefill
-        prefill = Prefill(times.cached_tokens, times.queue_s, times.encode_s, times.prefill_s)
+        prefill = Prefill(*(getattr(update.prefill, name) for name in Prefill.__struct_fields__))
     return Token(update.token_id, _FINISH_REASONS.get(update.finish_reason), logprobs, prefill)

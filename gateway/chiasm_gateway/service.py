@@ -1,16 +1,14 @@
 """Starts a gateway, serves with it, and drains it."""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import Iterator
 from ipaddress import ip_address
-
-import uvicorn
 
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import ChiasmError, Code, FatalError
+from chiasm.http import HttpServer
 from chiasm.models import describe
+from chiasm.observe.observer import Observer, observing
 from chiasm.options import CommonOptions, GatewayOptions
 from chiasm.options.gateway import listed
 from chiasm.ports import address, listen
@@ -23,51 +21,44 @@ from chiasm_gateway.jobs import Jobs
 from chiasm_gateway.keys import ApiKeys
 from chiasm_gateway.llm_client import LlmClient
 from chiasm_gateway.media import Media
+from chiasm_gateway.records import Records, publish_backends
 from chiasm_gateway.rest.app import create_app
-from chiasm_gateway.rest.guards import BoundedHeads, guarded
+from chiasm_gateway.rest.guards import guarded
 from chiasm_gateway.servicer import SERVICE, KeyCheck, Servicer
 
 log = logging.getLogger(__name__)
 
-# Longer than a proxy's, or it would reuse a connection just as we close it.
-_KEEP_ALIVE_S = 620
 _FLUSH_S = 1.0
 _HEALTH_EVERY_S = 0.25
 
 
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # `run_service` owns them
+async def serve(
+    model: str, llm_targets: str, monitor: str | None, common: CommonOptions, own: GatewayOptions
+) -> None:
+    async with observing("gateway", common, monitor) as observer:
+        level = logging.INFO if own.access_log else logging.DEBUG
+        observer.levels = level, (logging.WARNING if own.access_log else level)
+        await _serve(model, llm_targets, common, own, observer)
 
 
-async def serve(model: str, llm_targets: str, common: CommonOptions, own: GatewayOptions) -> None:
+async def _serve(
+    model: str, llm_targets: str, common: CommonOptions, own: GatewayOptions, observer: Observer
+) -> None:
     keys, tls, media = ApiKeys(own.read_api_keys()), Tls.for_clients(own), Media(own)
-    socket, rpc = listen(own.host, own.port), _grpc_server(own, keys, tls)
-    checkpoint = Checkpoint.open(model)
+    records = Records(observer)
+    socket, rpc = listen(own.host, own.port), _grpc_server(own, KeyCheck(keys, records), tls)
+    checkpoint = await asyncio.to_thread(Checkpoint.open, model, common.revision)
     identity = checkpoint.identity(weights=False)
     llm = LlmClient(llm_targets, identity, Tls.between_services(common))
     chat = Chat(checkpoint, describe(checkpoint), llm, own.chat_template)
     jobs, health = Jobs(checkpoint, chat, media, own.model_name or model), Health(chat)
-    app = create_app(jobs, health, common.request_timeout)
-    http = _HttpServer(
-        uvicorn.Config(
-            guarded(app, keys, listed(own.allow_origins)),
-            http=BoundedHeads,
-            ws="none",
-            interface="asgi3",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-            ssl_certfile=own.tls_cert,
-            ssl_keyfile=own.tls_key,
-        )
-    )
+    publish_backends(observer.metrics, health, llm, jobs.model_name)
+    app = create_app(jobs, health, records, common.request_timeout)
+    guard = guarded(app, keys, listed(own.allow_origins), records)
+    http = HttpServer(guard, own.tls_cert, own.tls_key)
+    observer.problem = lambda: health.own_problem() if http.started else "still starting"
     if rpc:
-        Servicer(rpc, jobs, identity, common.request_timeout)
+        Servicer(rpc, jobs, records, identity, common.request_timeout)
         await rpc.start()
         if not keys and not ip_address(socket.getsockname()[0]).is_loopback:
             log.warning("anyone who can reach %s can use this server: set --api-keys", own.host)
@@ -99,12 +90,12 @@ async def serve(model: str, llm_targets: str, common: CommonOptions, own: Gatewa
         await asyncio.wait([working, stopping or working], timeout=_FLUSH_S)
 
 
-def _grpc_server(own: GatewayOptions, keys: ApiKeys, tls: Tls | None) -> Server | None:
+def _grpc_server(own: GatewayOptions, check: KeyCheck, tls: Tls | None) -> Server | None:
     if own.host.startswith("unix:"):
         return None
     port = own.port + 1 if own.grpc_port is None else own.grpc_port
     if port > 65535:
         raise FatalError(f"There is no port {port} for gRPC. Choose a --grpc-port.")
-    checks = [KeyCheck(keys)] if keys else []
+    checks = [check] if check.keys else []
     where = address(own.host or "0.0.0.0", port)
     return Server(SERVICE, where, tls, interceptors=checks, option="--grpc-port")

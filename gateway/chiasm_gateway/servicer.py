@@ -14,11 +14,13 @@ from google.protobuf.message import DecodeError, Message
 from chiasm import wire
 from chiasm.checkpoint import Identity
 from chiasm.errors import ChiasmError, invalid
+from chiasm.observe.origin import REQUEST_ID, Origin
 from chiasm.rpc import Server
 from chiasm.v1 import chat_pb2
 from chiasm_gateway.chat import Delta, Usage
 from chiasm_gateway.jobs import Job, Jobs, bounded
 from chiasm_gateway.keys import ApiKeys
+from chiasm_gateway.records import Record, Records
 from chiasm_gateway.schema import ChatRequest, Json
 
 SERVICE = "chiasm.v1.ChatService"
@@ -29,8 +31,9 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 class KeyCheck(grpc.aio.ServerInterceptor):
     """Refuses a call by its metadata, before its message is read."""
 
-    def __init__(self, keys: ApiKeys) -> None:
-        self._keys = keys
+    def __init__(self, keys: ApiKeys, records: Records) -> None:
+        self.keys = keys
+        self._records = records
 
     async def intercept_service(
         self,
@@ -39,10 +42,11 @@ class KeyCheck(grpc.aio.ServerInterceptor):
     ) -> Any:
         given = str(dict(details.invocation_metadata).get("authorization", ""))
         is_open = details.method.startswith(("/grpc.health.", "/grpc.reflection."))
-        if is_open or not (refusal := self._keys.refusal(given.encode(errors="replace"))):
+        if is_open or not (refusal := self.keys.refusal(given.encode(errors="replace"))):
             return await continuation(details)
 
         async def refuse(requests: Any, context: Any) -> Any:
+            self._records.refused("gRPC", await _identify(context), refusal)
             await wire.abort(context, refusal)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
@@ -51,7 +55,10 @@ class KeyCheck(grpc.aio.ServerInterceptor):
 class Servicer:
     """Takes messages as bytes, to parse them in a thread and to name a corrupt one as such."""
 
-    def __init__(self, server: Server, jobs: Jobs, identity: Identity, timeout_s: float) -> None:
+    def __init__(
+        self, server: Server, jobs: Jobs, records: Records, identity: Identity, timeout_s: float
+    ) -> None:
+        self._records = records
         self._jobs = jobs
         self._identity = identity
         self._timeout_s = timeout_s
@@ -68,6 +75,7 @@ class Servicer:
         )
 
     async def _info(self, request: bytes, context: _Context) -> chat_pb2.ChatServiceInfoResponse:
+        await _identify(context)
         try:
             limits = self._jobs.chat.llm.limits()
         except ChiasmError as error:
@@ -81,23 +89,33 @@ class Servicer:
         timeout_s = self._timeout_s if remaining_s is None else min(self._timeout_s, remaining_s)
         deadline = time.monotonic() + timeout_s
         try:
-            async with bounded(timeout_s):
-                with self._jobs.capacity.share() as hold:
-                    hold(len(request))
-                    job = await self._jobs.prepare(ChatRequest, partial(_body, request), hold)
-                    await self._stream(job, deadline, context)
+            with self._records.keep("Chat", await _identify(context)) as record:
+                async with bounded(timeout_s):
+                    with self._jobs.capacity.share() as hold:
+                        hold(len(request))
+                        job = await self._jobs.prepare(ChatRequest, partial(_body, request), hold)
+                        await self._stream(job, record, deadline, context)
         except ChiasmError as error:
             await wire.abort(context, error)
 
-    async def _stream(self, job: Job, deadline: float, context: _Context) -> None:
-        usage = Usage(job.prompts, job.request.n)
+    async def _stream(self, job: Job, record: Record, deadline: float, context: _Context) -> None:
+        usage = record.prepared(job)
         # A write fails in this way when the client has just left.
         with contextlib.suppress(grpc.aio.InternalError):
             async with contextlib.aclosing(self._jobs.answers(job, deadline)) as answers:
                 async for delta in answers:
                     usage.add(delta)
                     await context.write(_response(delta))
+            record.outcome = "ok"
             await context.write(chat_pb2.ChatResponse(usage=_usage(usage)))
+
+
+async def _identify(context: _Context) -> Origin:
+    """Tells the client its request's id."""
+    origin = wire.origin_of(context.invocation_metadata())
+    with contextlib.suppress(grpc.aio.InternalError):  # the client has left
+        await context.send_initial_metadata(((REQUEST_ID, origin.request_id),))
+    return origin
 
 
 def _body(data: bytes) -> Json:

@@ -5,7 +5,17 @@ from typing import Annotated
 import typer
 
 from chiasm.command import run_command
-from chiasm.options import CommonOptions, ComputeOptions, Listen, LlmOptions, Model
+from chiasm.options import (
+    CommonOptions,
+    ComputeOptions,
+    EncoderOptions,
+    Listen,
+    LlmOptions,
+    Model,
+    Monitor,
+    NodeOptions,
+)
+from chiasm.options.declaring import option
 from chiasm.process import become, run_service
 
 
@@ -14,19 +24,27 @@ def llm(
     common: CommonOptions,
     compute: ComputeOptions,
     own: LlmOptions,
+    nodes: NodeOptions,
+    beside: EncoderOptions,
     listen: Listen = "127.0.0.1:23335",
+    monitor: Monitor = None,
     encoder: Annotated[
         str | None, typer.Option(help="The encoders: HOST:PORT or unix:PATH, comma-separated.")
     ] = None,
     wait_for_encoder: Annotated[
         bool, typer.Option(help="Size the KV cache once the encoders, on the same card, are ready.")
     ] = False,
+    encoders: Annotated[
+        int,
+        option("Encoder", "Encoder processes of its own to start, in place of --encoder.", min=0),
+    ] = 0,
 ) -> None:
-    """Run one replica of the language model, with its ranks."""
-    become("chiasm-llm", common.log_level)
-    from chiasm_llm.front.service import Settings, serve  # --help need not wait for these
+    """Run one replica of the language model with its ranks, or one node of it."""
+    become("chiasm-llm", common)
+    from chiasm_llm.service import Encoders, Settings, serve  # --help need not wait for these
 
-    run_service(serve(Settings(model, listen, encoder, wait_for_encoder, common, compute, own)))
+    sources = Encoders(encoder, wait_for_encoder, encoders, beside)
+    run_service(serve(Settings(model, listen, monitor, sources, common, compute, own, nodes)))
 
 
 def main() -> None:

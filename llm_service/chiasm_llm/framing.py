@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import msgpack
+from msgspec import DecodeError, msgpack
 
 _encode = msgpack.Encoder().encode
 
@@ -13,7 +13,8 @@ def frame(message: object) -> bytes:
 
 
 class Deframer:
-    def __init__(self, kind: Any) -> None:
+    def __init__(self, kind: Any, max_bytes: int = 1 << 32) -> None:
+        self._max_bytes = max_bytes
         self._decode = msgpack.Decoder(kind).decode
         self._buffer = bytearray()
 
@@ -25,4 +26,6 @@ class Deframer:
             messages.append(self._decode(buffer[start + 4 : stop]))
             start = stop
         del buffer[:start]
+        if len(buffer) >= 4 and int.from_bytes(buffer[:4]) > self._max_bytes:
+            raise DecodeError("The next message is too long.")
         return messages

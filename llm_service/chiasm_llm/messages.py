@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from chiasm.generation import Sampling, Span, Token
-from chiasm.options import CommonOptions, ComputeOptions, LlmOptions
+from chiasm.options import CommonOptions, ComputeOptions, LlmOptions, NodeOptions
 
 
 class RankConfig(Struct, frozen=True):
@@ -11,13 +11,17 @@ class RankConfig(Struct, frozen=True):
 
     model: str
     folder: str
-    rank: int
-    rendezvous: str
-    link_fd: int
-    arena_fd: int
     common: CommonOptions
     compute: ComputeOptions
     llm: LlmOptions
+    nodes: NodeOptions
+    rank: int = 0
+    link_fd: int = -1
+    # Where the ranks meet: a file's URL or, with several nodes, the HOST:PORT of rank 0's store.
+    rendezvous: str = ""
+    # Only rank 0 has these: the feature buffer, and the socket on which that store listens.
+    arena_fd: int = -1
+    store_fd: int | None = None
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -115,6 +119,8 @@ class Beat(_Message):
 
 class Failed(_Message):
     message: str
+    # The rank was killed, or its node is gone. Otherwise it may only have missed another.
+    lost: bool = False
 
 
 ToRank = Start | Submit | Abort | Arrived

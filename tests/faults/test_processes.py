@@ -5,12 +5,11 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from tests.support.crafting import crafted, injecting
 from tests.support.pictures import file_of, picture, user, words
-from tests.support.servers import CPU_FLOAT32, error_of, eventually, serving
+from tests.support.servers import CPU_FLOAT32, error_of, eventually, gone, serving
 
 STALL_S = 4
 QUESTION = [user(picture(0), "Hi")]
@@ -26,16 +25,6 @@ def two_ranks(tiny):
 
 def wait_for_restart(server, since):
     eventually(lambda: "Restarting" in server.log[since:] and server.healthy(), 200)
-
-
-def gone(processes):
-    def ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(ended, processes))
 
 
 @pytest.mark.parametrize(
@@ -72,6 +61,7 @@ def test_a_frozen_encoder_is_restarted(two_ranks, reference):
     server.titled("chiasm-encoder")[0].suspend()
     status, code, message = error_of(lambda: server.chat([user(picture(1))]))
     assert (status, code) == (503, "backend_unavailable") and "encoder" in message
+    assert "No encoder" in server.http.get("/health").text, "/health is behind what a client knows"
     reference.check([user("Hi")], server.chat([user("Hi")]))
     wait_for_restart(server, since)
     reference.check([user(picture(1))], server.chat([user(picture(1))]))

@@ -35,16 +35,20 @@ def eventually(condition, timeout_s=30, what="the condition"):
 
 
 class Process:
-    """`python -m module ...`, with its output in a file and a temporary folder of its own."""
+    """`python -m module ...`, with its output in a file and a temporary folder of its own.
+
+    Without a module, the first argument is the program.
+    """
 
     def __init__(self, module, *arguments, env=None):
+        python = [sys.executable, "-P", "-m", module] if module else []
         self._folder = tempfile.TemporaryDirectory(prefix="t")
         self.tmp = Path(self._folder.name, "tmp")
         self.tmp.mkdir()
         self._log = Path(self._folder.name, "log")
         with self._log.open("wb") as log:
             self.popen = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, *map(str, arguments)],
+                [*python, *map(str, arguments)],
                 stdout=log,
                 stderr=log,
                 env={**os.environ, "TMPDIR": str(self.tmp), **(env or {})},
@@ -88,17 +92,8 @@ class Process:
         assert self.popen.poll() is None, self.log
 
 
-class Gateway(Process):
-    """A process that serves HTTP: `chiasm serve`, or a gateway alone."""
-
-    def __init__(self, module, *arguments, env=None):
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        if not any(str(argument).startswith("--grpc-port") for argument in arguments):
-            arguments += ("--grpc-port=0",)
-        super().__init__(module, *arguments, f"--port={self.port}", env=env)
-        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+class Chatting:
+    """For whatever has an `http` client and an OpenAI `client` of a gateway."""
 
     def healthy(self):
         try:
@@ -117,6 +112,19 @@ class Gateway(Process):
         return self.client.chat.completions.create(
             model=self.model, messages=messages, extra_body=extra, **defaults | options
         )
+
+
+class Gateway(Process, Chatting):
+    """A process that serves HTTP: `chiasm serve`, or a gateway alone."""
+
+    def __init__(self, module, *arguments, env=None):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        if not any(str(argument).startswith("--grpc-port") for argument in arguments):
+            arguments += ("--grpc-port=0",)
+        super().__init__(module, *arguments, f"--port={self.port}", env=env)
+        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
 
 class Server(Gateway):
@@ -156,6 +164,16 @@ def serving(model, *arguments, env=None):
     with Server(model, *arguments, env=env) as server:
         server.wait_until(server.healthy)
         yield server
+
+
+def gone(processes):
+    def ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(ended, processes))
 
 
 def failure_of(module, *arguments):

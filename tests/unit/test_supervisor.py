@@ -12,7 +12,8 @@ from tests.support.servers import eventually
 def test_a_silent_service_is_restarted_unless_it_is_loading(loading, caplog):
     started, probed = [], []
 
-    def start():
+    def start(restarts):
+        assert restarts == len(started)
         started.append(subprocess.Popen(["sleep", "600"], start_new_session=True))
         return started[-1]
 

@@ -1,5 +1,5 @@
-from chiasm_llm.front.watchdog import Watchdog
 from chiasm_llm.messages import Beat
+from chiasm_llm.nodes.watchdog import Watchdog
 
 
 def verdict_after(seconds, beats_at):

@@ -5,11 +5,14 @@ from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.responses import PlainTextResponse
 
 from chiasm import __version__
 from chiasm.errors import ChiasmError, Code, invalid
+from chiasm.observe.metrics import CONTENT_TYPE
 from chiasm_gateway.health import Health
 from chiasm_gateway.jobs import Jobs
+from chiasm_gateway.records import Records
 from chiasm_gateway.rest.completions import complete
 from chiasm_gateway.rest.exchange import Exchange, error_response, json_response
 from chiasm_gateway.rest.pages import add_pages, takes
@@ -17,19 +20,19 @@ from chiasm_gateway.rest.replies import error_body
 from chiasm_gateway.schema import ChatRequest, Json, TextRequest
 
 
-def create_app(jobs: Jobs, health: Health, timeout_s: float) -> FastAPI:
+def create_app(jobs: Jobs, health: Health, records: Records, timeout_s: float) -> FastAPI:
     app = FastAPI(title="Chiasm", version=__version__, openapi_url=None)
     started = int(time.time())
 
     @app.post("/v1/chat/completions", openapi_extra=takes(ChatRequest))
     async def chat_completions() -> Response:
         """Answers messages with images, as OpenAI's route does."""
-        return Exchange(partial(complete, jobs, ChatRequest), jobs.capacity, timeout_s)
+        return Exchange(partial(complete, jobs, ChatRequest), jobs.capacity, records, timeout_s)
 
     @app.post("/v1/completions", openapi_extra=takes(TextRequest))
     async def completions() -> Response:
         """Continues raw text or token ids, with no chat template."""
-        return Exchange(partial(complete, jobs, TextRequest), jobs.capacity, timeout_s)
+        return Exchange(partial(complete, jobs, TextRequest), jobs.capacity, records, timeout_s)
 
     def model() -> Json:
         return {
@@ -59,12 +62,17 @@ def create_app(jobs: Jobs, health: Health, timeout_s: float) -> FastAPI:
     @app.get("/readyz")
     async def ready() -> Response:
         """200 while this process takes requests, whatever the other services do."""
-        return _status(health.problem() if health.draining else None)
+        return _status(health.own_problem())
 
     @app.get("/livez")
     async def live() -> Response:
         """200 while this process runs."""
         return _status(None)
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """Prometheus metrics: this gateway's, and under `chiasm serve` every service's."""
+        return Response(await records.observer.metrics.render(), media_type=CONTENT_TYPE)
 
     @app.exception_handler(ChiasmError)
     async def on_error(request: Request, error: ChiasmError) -> Response:

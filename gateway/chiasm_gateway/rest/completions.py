@@ -2,11 +2,10 @@
 
 import contextlib
 import json
-import time
 
 from chiasm.errors import ChiasmError, Code, invalid
-from chiasm_gateway.chat import Usage
 from chiasm_gateway.jobs import Jobs, Request
+from chiasm_gateway.records import Record
 from chiasm_gateway.rest.exchange import Exchange, json_response
 from chiasm_gateway.rest.replies import DONE, ChatReply, TextReply
 from chiasm_gateway.schema import ChatRequest, Json
@@ -18,10 +17,10 @@ _MAX_VALUES = 2_000_000
 
 async def complete(jobs: Jobs, kind: type[Request], exchange: Exchange) -> None:
     job = await jobs.prepare(kind, lambda: _parse(exchange.take_body()), exchange.hold)
-    prepare_s, request = time.monotonic() - exchange.began, job.request
+    record, request = exchange.record, job.request
     shape = ChatReply if kind is ChatRequest else TextReply
     reply = shape(job, jobs.model_name, jobs.chat.tokenizer)
-    usage, kept = Usage(job.prompts, request.n), []
+    usage, kept = record.prepared(job), []
     async with contextlib.aclosing(jobs.answers(job, exchange.deadline)) as answers:
         async for delta in answers:
             usage.add(delta)
@@ -30,15 +29,15 @@ async def complete(jobs: Jobs, kind: type[Request], exchange: Exchange) -> None:
                 continue
             # Headers wait for the first token, so that an early failure gets a real status.
             if not exchange.streaming:
-                await exchange.start_events(_timing(prepare_s, usage))
+                await exchange.start_events(_timing(record))
             if chunk := reply.chunk(delta):
                 await exchange.write(chunk)
+    record.outcome = "ok"
     if request.stream:
         last = reply.usage_chunk(usage) if request.stream_options.include_usage else b""
         await exchange.write(last + DONE, last=True)
     else:
-        headers = _timing(prepare_s, usage)
-        await exchange.reply(json_response(reply.whole(kept, usage), headers=headers))
+        await exchange.reply(json_response(reply.whole(kept, usage), headers=_timing(record)))
 
 
 def _parse(body: bytes) -> Json:
@@ -53,12 +52,7 @@ def _parse(body: bytes) -> Json:
     return data
 
 
-def _timing(prepare_s: float, usage: Usage) -> dict[str, str]:
-    times = usage.prefill
-    stages = {
-        "prepare": prepare_s,
-        "queue": times.queue_s,
-        "encode": times.encode_s,
-        "prefill": times.prefill_s,
-    }
+def _timing(record: Record) -> dict[str, str]:
+    stages = record.stages_s()
+    stages["first_token"] = sum(stages.values())
     return {"server-timing": ", ".join(f"{n};dur={1e3 * s:.1f}" for n, s in stages.items())}

@@ -13,9 +13,12 @@ from chiasm.limits import MAX_REQUEST_BYTES
 from chiasm.process import first_to_end
 from chiasm_gateway.capacity import Capacity, Hold
 from chiasm_gateway.jobs import GRACE_S, bounded
+from chiasm_gateway.records import Record, Records
 from chiasm_gateway.rest.replies import error_body, event, to_json
 from chiasm_gateway.schema import Json
 
+# The key under which the guards leave a request's `Origin` in its scope.
+ORIGIN = "chiasm.origin"
 _JSON = b"application/json"
 _ERROR_HEADERS = {
     Code.OVERLOADED: {"Retry-After": "1"},
@@ -36,28 +39,32 @@ class Exchange(Response):
     """Reads the body and runs `handler`. A failure after the first event is an event itself."""
 
     hold: Hold
+    record: Record
 
     def __init__(
         self,
         handler: Callable[["Exchange"], Coroutine[None, None, None]],
         capacity: Capacity,
+        records: Records,
         timeout_s: float,
     ) -> None:
         super().__init__()
-        self.began = time.monotonic()
-        self.deadline = self.began + timeout_s
+        self.deadline = time.monotonic() + timeout_s
         self.streaming = False
         self._handler = handler
         self._capacity = capacity
+        self._records = records
+        self._timeout_s = timeout_s
         self._parts: list[bytes] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         try:
-            async with bounded(self.deadline - self.began):
-                with self._capacity.share() as self.hold:
-                    if await self._read_body():
-                        await first_to_end(self._handler(self), self._client_left())
+            with self._records.keep(f"POST {scope['path']}", scope[ORIGIN]) as self.record:
+                async with bounded(self._timeout_s):
+                    with self._capacity.share() as self.hold:
+                        if await self._read_body():
+                            await first_to_end(self._handler(self), self._client_left())
             return
         except ChiasmError as failure:
             error, self._parts = failure, []

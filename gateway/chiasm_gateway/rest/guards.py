@@ -1,71 +1,59 @@
 """What stands before the routes. A guard that is not asked for is left out, and costs nothing."""
 
-import asyncio
+from collections.abc import Awaitable
 
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from chiasm.observe.origin import REQUEST_ID, Origin
 from chiasm_gateway.keys import ApiKeys
-from chiasm_gateway.rest.exchange import error_response
+from chiasm_gateway.records import Records
+from chiasm_gateway.rest.exchange import ORIGIN, error_response
 from chiasm_gateway.rest.pages import PATHS
 
-MAX_HEAD_BYTES = 64 << 10
-_HEAD_TIMEOUT_S = 60.0
-_NEED_NO_KEY = {"/health", "/livez", "/readyz", *PATHS}
+_NEED_NO_KEY = {"/health", "/livez", "/readyz", "/metrics", *PATHS}
 
 
-def guarded(app: ASGIApp, keys: ApiKeys, origins: list[str]) -> ASGIApp:
+def guarded(app: ASGIApp, keys: ApiKeys, origins: list[str], records: Records) -> ASGIApp:
+    if keys:
+        app = _keyed(app, keys, records)
+    if origins:
+        app = CORSMiddleware(
+            app,
+            allow_origins=[origin.rstrip("/") for origin in origins],
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "Server-Timing", "X-Request-Id"],
+        )
+    return _identified(app)
+
+
+def _keyed(app: ASGIApp, keys: ApiKeys, records: Records) -> ASGIApp:
     async def keyed(scope: Scope, receive: Receive, send: Send) -> None:
         refusal = None
         if scope["path"] not in _NEED_NO_KEY:
             refusal = keys.refusal(dict(scope["headers"]).get(b"authorization", b""))
+        if refusal:  # its path is a stranger's text, and stays out of the log
+            records.refused(scope["method"], scope[ORIGIN], refusal)
         await (error_response(refusal) if refusal else app)(scope, receive, send)
 
-    inner = keyed if keys else app
-    if not origins:
-        return inner
-    return CORSMiddleware(
-        inner,
-        allow_origins=[origin.rstrip("/") for origin in origins],
-        allow_methods=["GET", "POST"],
-        allow_headers=["*"],
-        expose_headers=["Retry-After", "Server-Timing"],
-    )
+    return keyed
 
 
-class BoundedHeads(HttpToolsProtocol):
-    """Uvicorn alone would collect a request's headers without end, and wait for them for ever."""
+def _identified(app: ASGIApp) -> ASGIApp:
+    """Every response names its request."""
 
-    # None while a body is being read.
-    _head_bytes: int | None = 0
+    async def identified(scope: Scope, receive: Receive, send: Send) -> None:
+        origin = scope[ORIGIN] = Origin.of(Headers(scope=scope))
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._timer = self.loop.call_later(_HEAD_TIMEOUT_S, transport.close)
+        def send_with_id(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                own = (REQUEST_ID.encode(), origin.request_id.encode())
+                message["headers"] = [*message.get("headers", ()), own]
+            return send(message)
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._timer.cancel()
-        super().connection_lost(exc)
+        with origin.current():
+            await app(scope, receive, send_with_id)
 
-    def data_received(self, data: bytes) -> None:
-        in_head, cycle = self._head_bytes is not None, self.cycle
-        super().data_received(data)
-        if in_head and self.cycle is cycle and self._head_bytes is not None:
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES} bytes.")
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._timer.cancel()
-        self._timer = self.loop.call_later(_HEAD_TIMEOUT_S, self.transport.close)
-
-    def on_headers_complete(self) -> None:
-        self._timer.cancel()
-        self._head_bytes = None
-        super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_message_complete()
+    return identified

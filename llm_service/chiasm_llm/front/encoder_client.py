@@ -10,10 +10,12 @@ import numpy as np
 from chiasm import wire
 from chiasm.checkpoint import Identity
 from chiasm.errors import ChiasmError, Code
-from chiasm.replicas import MAX_ATTEMPTS, PROBE_TIMEOUT_S, RETRYABLE, Replica, Replicas
+from chiasm.observe.origin import onward_headers
+from chiasm.replicas import PROBE_TIMEOUT_S, Replica, Replicas
 from chiasm.tls import Tls
 from chiasm.v1 import encoder_pb2, encoder_pb2_grpc
 from chiasm_llm.front.intake import CheckedImage
+from chiasm_llm.front.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class EncoderClient:
         self._columns = columns
 
     async def rows(
-        self, image: CheckedImage, wanted: range, deadline: float
+        self, image: CheckedImage, wanted: range, deadline: float, timeline: Timeline
     ) -> AsyncGenerator[np.ndarray]:
         """Yields exactly the wanted rows, in order. If a replica fails, another takes over."""
         tried: list[Replica[EncoderInfo]] = []
@@ -50,11 +52,14 @@ class EncoderClient:
                 row_stop=wanted.stop,
             )
             stub = encoder_pb2_grpc.EncoderServiceStub(replica.channel)
-            call = stub.Encode(request, timeout=deadline - time.monotonic())
+            metadata = tuple(onward_headers().items())
+            call = stub.Encode(request, timeout=deadline - time.monotonic(), metadata=metadata)
             try:
                 with replica.loaded():
                     async for response in call:
                         rows = self._read(response, range(row, wanted.stop))
+                        if row == wanted.start:
+                            timeline.encoder_took(response.decode_s, response.encode_s)
                         row += len(rows)
                         yield rows
                 if row < wanted.stop:
@@ -66,8 +71,7 @@ class EncoderClient:
                     error = ChiasmError(
                         error.code, f"the encoder at {replica.address} failed: {error}"
                     )
-                retry = error.code in RETRYABLE and len(tried) < MAX_ATTEMPTS
-                if row < wanted.stop and not (retry and self.replicas.has_other(tried)):
+                if row < wanted.stop and not self.replicas.may_retry(error, tried):
                     raise error from None
             finally:
                 call.cancel()

@@ -10,6 +10,7 @@ from chiasm.errors import ChiasmError, Code
 from chiasm_llm.arena import Arena
 from chiasm_llm.front.encoder_client import EncoderClient
 from chiasm_llm.front.intake import CheckedImage
+from chiasm_llm.front.timeline import Timeline
 from chiasm_llm.messages import Arrived, Fetch
 
 _NO_ENCODER = "No encoder is available: this LLM service was started without --encoder."
@@ -26,12 +27,12 @@ class Fetcher:
         return self._encoders.replicas.problem() if self._encoders else _NO_ENCODER
 
     async def fetch(
-        self, fetch: Fetch, image: CheckedImage, deadline: float
+        self, fetch: Fetch, image: CheckedImage, deadline: float, timeline: Timeline
     ) -> AsyncGenerator[Arrived]:
         pieces = deque(fetch.pieces)
         parts: list[np.ndarray] = []
         wanted = range(fetch.row_start, fetch.row_start + sum(rows for _, _, rows in pieces))
-        async with contextlib.aclosing(self._source(image, wanted, deadline)) as source:
+        async with contextlib.aclosing(self._source(image, wanted, deadline, timeline)) as source:
             async for rows in source:
                 while len(rows):
                     ticket, page, count = pieces[0]
@@ -50,13 +51,13 @@ class Fetcher:
         return None
 
     def _source(
-        self, image: CheckedImage, wanted: range, deadline: float
+        self, image: CheckedImage, wanted: range, deadline: float, timeline: Timeline
     ) -> AsyncGenerator[np.ndarray]:
         if image.image.features is not None:
             return _own_rows(image, wanted)
         if self._encoders is None:
             raise ChiasmError(Code.BACKEND_UNAVAILABLE, _NO_ENCODER)
-        return self._encoders.rows(image, wanted, deadline)
+        return self._encoders.rows(image, wanted, deadline, timeline)
 
 
 async def _own_rows(image: CheckedImage, wanted: range) -> AsyncGenerator[np.ndarray]:

@@ -1,6 +1,7 @@
 """`LlmService` over `Requests`."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 from collections.abc import AsyncIterator
@@ -16,6 +17,7 @@ from chiasm.checkpoint import Identity
 from chiasm.errors import ChiasmError, Code, internal, invalid
 from chiasm.generation import Generation, Image, Sampling, Span, Token
 from chiasm.limits import MAX_IMAGES, MAX_REQUEST_BYTES
+from chiasm.observe.origin import Origin
 from chiasm.rpc import Server
 from chiasm.v1 import common_pb2, llm_pb2, llm_pb2_grpc
 from chiasm_llm.front.intake import Intake
@@ -167,11 +169,13 @@ class _Stream:
         except ChiasmError as failure:
             error = failure
         except Exception as failure:
-            log.exception("taking in a request failed")
+            with entry.live.current() if entry else contextlib.nullcontext():
+                log.exception("taking in a request failed")
             error = internal(failure)
         if entry:
             self._requests.fail(entry.live, error)
         else:
+            self._requests.refuse(Origin.of(message.submit.metadata), error)
             self._emit(request_id, error)
 
     def _open(self, request_id: int, submit: llm_pb2.Submit) -> _Entry:
@@ -189,7 +193,8 @@ class _Stream:
             raise ChiasmError(Code.REQUEST_TOO_LARGE, message)
         if not submit.timeout_s >= 0:
             raise invalid("timeout_s must not be negative or NaN.")
-        live = self._requests.open(partial(self._emit, request_id), sum(sizes), submit.timeout_s)
+        sink, origin = partial(self._emit, request_id), Origin.of(submit.metadata)
+        live = self._requests.open(sink, origin, sum(sizes), submit.timeout_s)
         return _Entry(live, submit, parts, missing)
 
     async def _start(self, entry: _Entry, submit: llm_pb2.Submit) -> None:

@@ -13,7 +13,7 @@ from chiasm_llm.rank.link import Link
 
 def main() -> None:
     config = msgspec.json.decode(sys.argv[1], type=RankConfig)
-    become(f"chiasm-rank-{config.rank}", config.common.log_level)
+    become(f"chiasm-rank-{config.rank}", config.common)
     # A signal to the whole process group is for the front, which needs its ranks while it drains.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

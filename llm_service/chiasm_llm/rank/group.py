@@ -18,21 +18,24 @@ _FOREVER = timedelta(days=3650)
 
 
 class Group:
-    def __init__(self, rank: int, devices: list[str], rendezvous: str) -> None:
+    def __init__(self, rank: int, devices: list[str], rendezvous: Any, nodes: int = 1) -> None:
+        """`devices` are those of this node's ranks. `rendezvous` is a file's URL, or a store."""
         self.rank = rank
-        self.size = len(devices)
+        self.size = nodes * len(devices)
         if self.size == 1:
             return
-        device = torch.device(devices[rank])
+        device = torch.device(devices[rank % len(devices)])
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-        if device.type == "cuda" and len(set(devices)) < self.size:
+        if device.type == "cuda" and len(set(devices)) < len(devices):
             log.warning("ranks share a GPU: answers are right, but far slower than with --tp 1")
             # NCCL refuses two ranks on one device unless they seem to be on different hosts.
+            interface = os.environ["GLOO_SOCKET_IFNAME"]
             os.environ.update(
-                NCCL_HOSTID=f"chiasm-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
+                NCCL_HOSTID=f"chiasm-{rank}", NCCL_SOCKET_IFNAME=interface, NCCL_IB_DISABLE="1"
             )
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, rendezvous, _FOREVER, self.size, rank)
+        url, store = (rendezvous, None) if isinstance(rendezvous, str) else (None, rendezvous)
+        dist.init_process_group(backend, url, _FOREVER, self.size, rank, store)
         # Plans are host data, and must not queue behind the device's work.
         self._host: Any = dist.new_group(backend="gloo", timeout=_FOREVER)
 

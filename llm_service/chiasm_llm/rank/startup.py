@@ -26,6 +26,7 @@ from chiasm_llm.rank.group import Group
 from chiasm_llm.rank.inputs import Packer
 from chiasm_llm.rank.link import Link
 from chiasm_llm.rank.loader import load_decoder
+from chiasm_llm.rank.meeting import meet
 from chiasm_llm.rank.memory import cache_blocks, longest_request
 from chiasm_llm.rank.runner import Runner
 from chiasm_llm.rank.sampler import Sampler
@@ -53,11 +54,12 @@ _SMALLER = "Raise --tp, or free that device's memory."
 def run_rank(config: RankConfig, link: Link) -> NoReturn:
     checkpoint, options = Checkpoint(config.model, Path(config.folder)), config.llm
     spec = describe(checkpoint)
-    choice = config.compute.device
-    devices = place(choice, options.tp, 0 if choice == "cpu" else torch.cuda.device_count())
-    device = open_device(devices[config.rank], processes=options.tp)
-    group = Group(config.rank, devices, config.rendezvous)
-    on_gpu, sharers = device.type == "cuda", devices.count(devices[config.rank])
+    choice, own_ranks = config.compute.device, config.nodes.own_ranks(options.tp)
+    devices = place(choice, len(own_ranks), 0 if choice == "cpu" else torch.cuda.device_count())
+    name = devices[own_ranks.index(config.rank)]
+    device = open_device(name, processes=len(devices))
+    group = meet(config, devices, device, link)
+    on_gpu, sharers = device.type == "cuda", devices.count(name)
     budget = step_budget(options.max_batch_size, on_gpu=on_gpu)
     try:
         dtype = choose_dtype(config.compute.dtype, device)

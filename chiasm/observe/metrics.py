@@ -1,0 +1,97 @@
+"""A service's Prometheus metrics, and those of the processes that it speaks for."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.parser import text_string_to_metric_families
+
+log = logging.getLogger(__name__)
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+# From a token on a GPU to a request at its deadline. Each step is at most a factor of 2.
+_SECONDS = [round(m * 10**e, 6) for e in range(-3, 3) for m in (1, 2, 3, 5, 7)] + [1000, 2000]
+_FETCH_TIMEOUT_S = 2.0
+
+_Kind = TypeVar("_Kind", prometheus.Counter, prometheus.Histogram)
+
+
+@dataclass(frozen=True, eq=False)
+class _Collector:
+    collect: Callable[[], Iterable[Metric]]
+
+
+class Metrics:
+    """Names get the prefix `chiasm_SERVICE_`. Every series exists from the start, at zero."""
+
+    def __init__(self, service: str) -> None:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        # Other processes' monitors (Unix sockets), by the `process` label that their series get.
+        self.others: Mapping[str, str] = {}
+        self._prefix = f"chiasm_{service}_"
+        self._registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self._registry)
+
+    def counter(self, name: str, meaning: str, **labels: Iterable[str]) -> prometheus.Counter:
+        metric = prometheus.Counter(self._prefix + name, meaning, labels, registry=self._registry)
+        return _with_series(metric, labels)
+
+    def seconds(self, name: str, meaning: str, **labels: Iterable[str]) -> prometheus.Histogram:
+        metric = prometheus.Histogram(
+            self._prefix + name, meaning, labels, registry=self._registry, buckets=_SECONDS
+        )
+        return _with_series(metric, labels)
+
+    def watch(self, name: str, meaning: str, read: Callable[[], float], **labels: str) -> None:
+        """A value that is read at each scrape. A name with a colon is another project's."""
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+
+        def collect() -> list[Metric]:
+            metric = kind(
+                name if ":" in name else self._prefix + name, meaning, labels=list(labels)
+            )
+            metric.add_metric(list(labels.values()), read())
+            return [metric]
+
+        self._registry.register(_Collector(collect))
+
+    async def render(self) -> bytes:
+        own = list(self._registry.collect())  # on the event loop, which owns what is read
+        pages = await asyncio.gather(*map(_fetch, self.others.values()))
+        return await asyncio.to_thread(_merge, own, dict(zip(self.others, pages, strict=True)))
+
+
+def _with_series(metric: _Kind, labels: Mapping[str, Iterable[str]]) -> _Kind:
+    """`rate` misses the first event of a series that appears with it."""
+    for values in itertools.product(*labels.values()) if labels else ():
+        metric.labels(*values)
+    return metric
+
+
+async def _fetch(address: str) -> str:
+    """Empty while that process is down."""
+    import httpx  # slow to import, and only a process with children needs it
+
+    transport = httpx.AsyncHTTPTransport(uds=address.removeprefix("unix:"), verify=False)
+    try:
+        async with httpx.AsyncClient(transport=transport, trust_env=False) as client:
+            reply = await client.get("http://localhost/metrics", timeout=_FETCH_TIMEOUT_S)
+            return reply.raise_for_status().text
+    except httpx.HTTPError as error:
+        log.debug("no metrics from %s: %r", address, error)
+        return ""
+
+
+def _merge(own: list[Metric], pages: Mapping[str, str]) -> bytes:
+    merged = {metric.name: metric for metric in own}
+    for process, page in pages.items():
+        for metric in text_string_to_metric_families(page):
+            samples = [s._replace(labels=s.labels | {"process": process}) for s in metric.samples]
+            metric.samples = []
+            merged.setdefault(metric.name, metric).samples.extend(samples)
+    return prometheus.generate_latest(_Collector(merged.values))

@@ -1,0 +1,1 @@
+"""A replica's hosts. Node 0 leads: it takes requests, and watches the ranks of every node."""
