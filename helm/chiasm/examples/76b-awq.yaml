@@ -1,0 +1,28 @@
+# The largest InternVL2 in production: 4-bit replicas on two 80 GB GPUs each, scaled with the load.
+# It needs ReadWriteMany storage, the Prometheus Operator, a custom metrics API, and these Secrets:
+#   kubectl create secret generic vlm-keys --from-file=keys=keys.txt
+#   kubectl create secret tls vlm-tls --cert cert.pem --key key.pem
+model: OpenGVLab/InternVL2-Llama3-76B-AWQ
+apiKeys:
+  existingSecret: vlm-keys
+cache:
+  persistent: true
+logs:
+  format: json
+gateway:
+  autoscaling: {enabled: true}
+encoder:
+  resources:
+    requests: {memory: 24Gi}
+  autoscaling: {enabled: true, minReplicas: 2}
+llm:
+  tp: 2
+  autoscaling: {enabled: true, minReplicas: 2}
+ingress:
+  enabled: true
+  host: vlm.example.com
+  tlsSecret: vlm-tls
+monitoring:
+  serviceMonitor: {enabled: true}
+  rules: {enabled: true}
+  dashboard: {enabled: true}

@@ -1,0 +1,6 @@
+# A language model without a vision tower.
+model: Qwen/Qwen2.5-7B-Instruct
+encoder:
+  enabled: false
+llm:
+  replicas: 2

@@ -1,0 +1,175 @@
+# A Hugging Face model id, or a folder under /cache. Required.
+model: ""
+# Pin a commit in production: pods that download different revisions refuse each other.
+revision: ""
+# The name that clients use. Default: the model as given.
+modelName: ""
+
+# No image is published. Build both from the Dockerfile, and push them where the cluster can pull.
+image:
+  # Put before both names, as in registry.example.com/team.
+  registry: ""
+  gpu: chiasm
+  gateway: chiasm-gateway
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+gpu:
+  # Without, everything runs on CPUs.
+  enabled: true
+  resource: nvidia.com/gpu
+  runtimeClassName: ""
+
+# The longest that a pod may take to download and load the model.
+startupTimeoutSeconds: 3600
+# What running requests get when a pod is stopped.
+drainTimeoutSeconds: 120
+# "::" in an IPv6 cluster.
+listenAddress: 0.0.0.0
+
+# Each secret is either given here, or the name of an existing Secret.
+hub:
+  token: ""
+  # With the key `token`.
+  existingSecret: ""
+apiKeys:
+  keys: []
+  # With the key `keys`, one on each line.
+  existingSecret: ""
+  # Lets an Ingress, NodePort or LoadBalancer expose a server that has no keys.
+  allowAnonymous: false
+tls:
+  # With tls.crt and tls.key. Puts the gateway's HTTP and gRPC behind TLS.
+  existingSecret: ""
+mtls:
+  # With tls.crt, tls.key and ca.crt. Puts mutual TLS between the services.
+  existingSecret: ""
+
+# /cache, for downloads and compiled kernels. By default each pod has its own, on its node's disk.
+cache:
+  existingClaim: ""
+  # Creates a claim that the LLM and encoder pods share, and that an uninstall leaves in place.
+  persistent: false
+  size: 200Gi
+  storageClass: ""
+  accessMode: ReadWriteMany
+
+logs:
+  level: info
+  # text or json.
+  format: text
+tracing:
+  # An OTLP/gRPC collector, as in http://collector.monitoring:4317.
+  endpoint: ""
+
+# Each of the next three also takes these, which go into its pods as they are: env, volumes,
+# volumeMounts, nodeSelector, tolerations, affinity, topologySpreadConstraints, priorityClassName,
+# podLabels and podAnnotations. `args` are more options of its command (docs/options.md).
+gateway:
+  replicas: 2
+  args: []
+  resources:
+    requests: {cpu: 1, memory: 1Gi}
+    limits: {memory: 6Gi}
+  # Pods that an eviction or an upgrade may take away at once: a number or a percentage.
+  maxUnavailable: 1
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 16
+    # Of the requested CPU. Keep that at 1, which is all that a gateway's event loop can use.
+    cpuPercent: 60
+    behavior: {}
+
+encoder:
+  # Turn it off for a text-only model.
+  enabled: true
+  # Runs one encoder process in each LLM container, on its GPUs. Only `args` then applies here.
+  colocate: false
+  replicas: 1
+  args: []
+  resources:
+    requests: {cpu: 4, memory: 8Gi}
+  maxUnavailable: 1
+  # Whether an upgrade starts a new pod before it stops an old one, which takes spare GPUs. `auto`
+  # does so only for a single replica.
+  surge: auto
+  # This and the LLM's need a custom metrics API, such as prometheus-adapter's.
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 8
+    tilesWaiting: 24
+    behavior:
+      scaleDown: {stabilizationWindowSeconds: 600}
+
+llm:
+  replicas: 1
+  # A replica's GPUs, and the pods that share them equally.
+  tp: 1
+  nodes: 1
+  args: []
+  # Default requests: a core for each rank and two more, and 4Gi for each rank and 8Gi more.
+  resources: {}
+  # NCCL's ranks exchange data through /dev/shm.
+  shmSize: 8Gi
+  maxUnavailable: 1
+  surge: auto
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 8
+    requestsWaiting: 8
+    kvCacheUsage: 0.8
+    # A new replica takes minutes to load, and loses its prefix cache when it goes.
+    behavior:
+      scaleUp:
+        policies: [{type: Percent, value: 100, periodSeconds: 300}]
+      scaleDown: {stabilizationWindowSeconds: 900}
+
+service:
+  type: ClusterIP
+  port: 23333
+  grpcPort: 23334
+  annotations: {}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  # "/" adds the playground, and /metrics.
+  paths: [/v1]
+  tlsSecret: ""
+  # Let the controller pass 128 MiB bodies, wait for long answers, and not buffer streams.
+  annotations: {}
+
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers that may call the gateway, and that may read metrics. Empty means anyone.
+  clients: []
+  monitors: []
+
+monitoring:
+  # These two need the Prometheus Operator. `labels` are those that its selectors look for.
+  serviceMonitor:
+    enabled: false
+    interval: 15s
+    labels: {}
+  rules:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+
+# On OpenShift, set the three ids to null.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
