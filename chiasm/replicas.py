@@ -12,9 +12,10 @@ from typing import Generic, Protocol, TypeVar
 import grpc
 
 from chiasm.checkpoint import Identity
+from chiasm.dns import resolve
 from chiasm.errors import ChiasmError, Code, FatalError
 from chiasm.observe.metrics import Metrics
-from chiasm.ports import address, resolve, split_address
+from chiasm.ports import address, split_address
 from chiasm.rpc import open_channel
 from chiasm.tls import Tls
 from chiasm.wire import error_of_call

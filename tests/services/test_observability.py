@@ -8,6 +8,7 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import pytest
@@ -160,6 +161,19 @@ def test_promtool_accepts_the_page_of_all_three_services(watched):
     assert promtool_complaints(page) == []
     processes = [s.labels.get("process") for s in Scrape(page).series("process_cpu_seconds_total")]
     assert processes == [None, "encoder-0", "llm"]
+
+
+def test_the_manual_lists_exactly_the_metrics_of_a_live_scrape(watched):
+    listed, prefixes = set(), []
+    manual = Path(__file__).parents[2].joinpath("docs/monitoring.md").read_text()
+    for cell in re.findall(r"^\| (`.*?) \|", manual.partition("## The timeline")[0], re.M):
+        names = re.findall("`(.*?)`", cell)
+        if names[0].startswith("chiasm_"):
+            prefixes = {names[0].replace("SERVICE", s) for s in ("gateway", "llm", "encoder")}
+        else:
+            listed |= {prefix + name for prefix in prefixes for name in names}
+    live = re.findall(r"^# TYPE ((?:chiasm_|vllm:)\S+)", watched.http.get("/metrics").text, re.M)
+    assert set(live) == listed | set(re.findall(r"vllm:\w+", manual))
 
 
 def test_one_id_is_in_the_response_and_in_every_services_log(watched):

@@ -188,6 +188,23 @@ def test_a_hub_model_downloads_one_format(tmp_path, monkeypatch, files, fetched)
     assert {path.name for path in snapshot.iterdir()} == {"config.json", fetched}
 
 
+def test_the_weights_come_from_the_commit_that_the_revision_meant(tmp_path, monkeypatch):
+    snapshot, asked = tmp_path / "snapshots" / "abc", []
+    snapshot.mkdir(parents=True)
+
+    def download(repository, revision, allow_patterns, **_):
+        asked.append(revision)
+        for name in {"config.json", *{"model.safetensors"} & set(allow_patterns)}:
+            (snapshot / name).write_text("{}")
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    Checkpoint.open("some/model", "a-branch").fetch_weights()
+    assert asked == ["a-branch", "abc"]
+    with pytest.raises(FatalError, match="--revision is for a hub model"):
+        Checkpoint.open(str(snapshot), "a-branch")
+
+
 def test_paths_that_are_not_checkpoints(tmp_path):
     with pytest.raises(FatalError, match="has no config"):
         Checkpoint.open(str(tmp_path))

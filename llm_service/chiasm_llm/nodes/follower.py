@@ -6,8 +6,9 @@ import logging
 
 import msgspec
 
+from chiasm.dns import resolve
 from chiasm.errors import FatalError
-from chiasm.ports import address, resolve, split_address
+from chiasm.ports import address, split_address
 from chiasm.process import first_to_end
 from chiasm_llm.messages import Beat, Failed, RankConfig, ToFront
 from chiasm_llm.nodes.local import LocalRanks

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import socket
 
+from chiasm.dns import resolve
 from chiasm.errors import FatalError
 from chiasm.options import NodeOptions
-from chiasm.ports import address, listen, resolve, split_address
+from chiasm.ports import address, listen, split_address
 from chiasm_llm.nodes.wire import Join, Peer, PeerLostError, Refusal, name_node
 
 log = logging.getLogger(__name__)
