@@ -1,9 +1,11 @@
 """Finds a checkpoint's files, on disk or on the hub. Nothing in a checkpoint is ever run."""
 
+import contextlib
 import hashlib
 import json
 import logging
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ FOLDER_VARIABLE = "_CHIASM_CHECKPOINT_FOLDER"
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 # The preferred format comes first. Each is one file, or the shards that NAME.index.json lists.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_ABANDONED_AFTER_S = 1800
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ class Checkpoint:
                 return files
         if self.folder.parent.name == "snapshots" and not Path(self.name).expanduser().is_dir():
             log.info("downloading the weights of %s", self.name)
+            _remove_abandoned(self.folder.parent.with_name("blobs"))
             for files in formats:
                 _download(self.name, [file.name for file in files], revision=self.folder.name)
                 if all(map(Path.is_file, files)):
@@ -122,6 +126,14 @@ def _sample_digest(files: list[Path]) -> str:
                 file.seek(size * sample // 64)
                 digest.update(file.read(4096))
     return digest.hexdigest()[:16]
+
+
+def _remove_abandoned(blobs: Path) -> None:
+    """A stopped download leaves gigabytes that the hub client neither resumes nor removes."""
+    for partial in blobs.glob("*.incomplete"):
+        with contextlib.suppress(OSError):
+            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_S:
+                partial.unlink()
 
 
 def _download(repository: str, patterns: list[str], revision: str | None = None) -> Path:

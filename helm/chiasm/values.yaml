@@ -1,4 +1,5 @@
-# A Hugging Face model id, or a folder under /cache. Required.
+# A Hugging Face model id, or a folder under /cache. Required. Pods with different models refuse each
+# other, so change this, or the revision, by installing a second release.
 model: ""
 # Pin a commit in production: pods that download different revisions refuse each other.
 revision: ""
@@ -47,13 +48,16 @@ mtls:
   # With tls.crt, tls.key and ca.crt. Puts mutual TLS between the services.
   existingSecret: ""
 
-# /cache, for downloads and compiled kernels. By default each pod has its own, on its node's disk.
+# /cache, for downloads. By default each LLM and encoder pod has its own, with the whole model, on its
+# node's disk. Reserve that with `ephemeral-storage` in their resources.requests.
 cache:
+  # The gateways mount it too, so with several nodes it must be ReadWriteMany.
   existingClaim: ""
   # Creates a claim that the LLM and encoder pods share, and that an uninstall leaves in place.
   persistent: false
   size: 200Gi
   storageClass: ""
+  # ReadWriteOnce serves only pods on one node.
   accessMode: ReadWriteMany
 
 logs:
@@ -86,7 +90,8 @@ gateway:
 encoder:
   # Turn it off for a text-only model.
   enabled: true
-  # Runs one encoder process in each LLM container, on its GPUs. Only `args` then applies here.
+  # Runs one encoder process in each LLM container, on its GPUs. Only `args` then applies here, and is
+  # added to the LLM's, so that an option which both have applies to both.
   colocate: false
   replicas: 1
   args: []

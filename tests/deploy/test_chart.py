@@ -207,6 +207,23 @@ def test_only_new_keys_replace_the_gateways():
     assert [name for name in old if old[name] != new[name]] == ["gateway"]
 
 
+@pytest.mark.parametrize(
+    "cache, shared",
+    [
+        ({}, False),
+        ({"persistent": True, "accessMode": "ReadWriteOnce"}, False),
+        ({"persistent": True}, True),
+        ({"existingClaim": "models"}, True),
+    ],
+)
+def test_compiled_kernels_stay_off_a_volume_that_nodes_share(cache, shared):
+    for manifest in rendered(values=MODEL | {"cache": cache}):
+        if manifest["kind"] == "Deployment" and component(manifest) != "gateway":
+            (container,) = manifest["spec"]["template"]["spec"]["containers"]
+            (folder,) = (e["value"] for e in container["env"] if e["name"] == "TRITON_CACHE_DIR")
+            assert folder == ("/tmp/triton" if shared else "/cache/triton")
+
+
 @pytest.mark.parametrize("narrowed", [False, True], ids=["default", "narrowed"])
 def test_the_network_policies_keep_the_inner_services_inner(narrowed):
     policy = {"networkPolicy": EVERYTHING["networkPolicy"]} if narrowed else {}

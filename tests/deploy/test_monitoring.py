@@ -62,9 +62,12 @@ def test_each_alert_fires_on_its_fault_and_on_nothing_less(manifests, tmp_path):
     rules = only(manifests, "PrometheusRule")["spec"]
     assert [rule["alert"] for rule in rules["groups"][0]["rules"]] == list(CASES)
 
-    def series(name, labels, values):
+    def selector(name, labels):
         matchers = ",".join(f'{label}="{value}"' for label, value in labels.items())
-        return {"series": f"{name}{{{matchers}}}", "values": values}
+        return f"{name}{{{matchers}}}"
+
+    def series(name, labels, values):
+        return {"series": selector(name, labels), "values": values}
 
     def case(alert, fires):
         inputs = []
@@ -72,14 +75,17 @@ def test_each_alert_fires_on_its_fault_and_on_nothing_less(manifests, tmp_path):
             own, other = (bad, good) if fires else (good, bad)
             inputs.append(series(name, labels | RELEASE | {"pod": "a"}, own))
             inputs.append(series(name, labels | RELEASE | {"namespace": "other"}, other))
+        # An alert that fires must say which release it is about.
+        firing = (RELEASE if fires else {}) | {"alertname": alert, "alertstate": "firing"}
         check = {
-            "expr": f'count(ALERTS{{alertname="{alert}", alertstate="firing"}}) or vector(0)',
+            "expr": f"count({selector('ALERTS', firing)}) or vector(0)",
             "eval_time": "70m",
             "exp_samples": [{"labels": "{}", "value": int(fires)}],
         }
         return {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
 
     cases = [case(alert, fires) for alert in CASES for fires in (True, False)]
+    cases.append(case("ChiasmDown", True) | {"input_series": []})
     tests = {"rule_files": ["rules.yaml"], "tests": cases}
     promtool(tmp_path, "check", "rules", "--lint-fatal", "rules.yaml", rules=rules)
     promtool(tmp_path, "test", "rules", "tests.yaml", tests=tests)

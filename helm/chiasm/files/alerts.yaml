@@ -3,7 +3,10 @@ groups:
   - name: chiasm
     rules:
       - alert: ChiasmDown
-        expr: absent(chiasm_gateway_healthy{$scope} == 1)
+        # The second line keeps the release's labels, which absent() of a comparison would lose.
+        expr: >-
+          absent(chiasm_gateway_healthy{$scope})
+          or max by (namespace, app_kubernetes_io_instance) (chiasm_gateway_healthy{$scope}) == 0
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -53,7 +53,8 @@ spec:
         {{- include "chiasm.command" . | trim | nindent 8 }}
       env:
         - {name: HF_HOME, value: /cache/huggingface}
-        - {name: TRITON_CACHE_DIR, value: /cache/triton}
+        {{- /* Triton replaces files that other pods have open, which NFS does not survive. */}}
+        - {name: TRITON_CACHE_DIR, value: {{ and $claim (or $values.cache.existingClaim (eq $values.cache.accessMode "ReadWriteMany")) | empty | ternary "/cache" "/tmp" }}/triton}
         {{- with include "chiasm.hubSecret" .root }}
         - name: HF_TOKEN
           valueFrom: {secretKeyRef: {name: {{ quote . }}, key: token}}
