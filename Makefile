@@ -11,8 +11,9 @@ run: $(VENV)/.installed
 	$(BIN)/chiasm ask HuggingFaceTB/SmolVLM-256M-Instruct "Describe this picture in one sentence." \
 		--image examples/house.png
 
+# Threads of several tests that wait for each other on busy cores are far slower than one each.
 test: $(VENV)/.group-test
-	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile $(ARGS)
 
 lint: $(VENV)/.group-test $(VENV)/.group-lint
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ import socket
 import time
 
 import msgspec
+import openai
 import psutil
 import pytest
 
@@ -49,7 +50,11 @@ def started(tiny):
 
 @pytest.fixture
 def nodes(started):
-    started[0].wait_until(started[0].healthy)
+    def answers():  # /health may not yet have noticed the last test's fault
+        with contextlib.suppress(openai.InternalServerError):
+            return started[0].healthy() and started[0].chat(QUESTION)
+
+    started[0].wait_until(answers)
     return started
 
 

@@ -3,7 +3,6 @@
 import shutil
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -67,26 +66,31 @@ def test_a_frozen_encoder_is_restarted(two_ranks, reference):
     reference.check([user(picture(1))], server.chat([user(picture(1))]))
 
 
+SLOW_LAYERS = """
+import sys, time
+
+if "chiasm_llm.rank" in sys.orig_argv:
+    from chiasm_kernels import twins
+
+    def slow(x, weight, fast=twins.gated_linear):
+        time.sleep(0.5 if len(x) > 500 else 0)
+        return fast(x, weight)
+
+    twins.gated_linear = slow
+"""
+
+
 def test_a_long_step_that_makes_progress_is_no_stall(tiny, tmp_path):
     with crafted(tiny, tmp_path / "deep") as (tensors, config):
-        config["text_config"] |= {"num_hidden_layers": 60, "layer_types": None}
+        config["text_config"] |= {"num_hidden_layers": 14, "layer_types": None}
         for name in [name for name in tensors if ".model.layers.0." in name]:
-            tensors |= {name.replace(".0.", f".{n}."): tensors[name].clone() for n in range(2, 60)}
-    with (
-        serving(tmp_path / "deep", *CPU_FLOAT32, f"--stall-timeout={STALL_S}") as server,
-        ThreadPoolExecutor() as pool,
-    ):
-        (rank,) = server.titled("chiasm-rank-0")
-        reply = pool.submit(server.chat, [user(words(0, 1000))], max_tokens=1)
-        eventually(lambda: server.load().running)
-        # Its one step gets 3% of the time, for longer than the stall timeout.
-        for _ in range(3 * STALL_S + 4):
-            rank.suspend()
-            time.sleep(0.33)
-            rank.resume()
-            time.sleep(0.01)
-        assert not reply.done()
-        assert reply.result().usage.completion_tokens == 1
+            tensors |= {name.replace(".0.", f".{n}."): tensors[name].clone() for n in range(2, 14)}
+    options, env = (*CPU_FLOAT32, f"--stall-timeout={STALL_S}"), injecting(tmp_path, SLOW_LAYERS)
+    with serving(tmp_path / "deep", *options, env=env) as server:
+        began = time.monotonic()
+        # The prompt fits in one step.
+        assert server.chat([user(words(0, 600))], max_tokens=1).usage.completion_tokens == 1
+        assert time.monotonic() - began > STALL_S + 2
 
 
 def test_serve_gives_up_on_a_service_that_keeps_failing(tiny, tmp_path):

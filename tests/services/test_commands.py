@@ -122,6 +122,6 @@ def test_a_file_that_is_no_picture_is_refused_before_loading(tiny):
 
 
 def test_the_gateway_and_the_front_door_work_without_torch():
-    modules = "chiasm.cli, chiasm_gateway.service, chiasm_llm.front.service"
+    modules = "chiasm.cli, chiasm_gateway.service, chiasm_llm.service"
     code = f"import sys; sys.modules['torch'] = None; import {modules}"
     subprocess.run([sys.executable, "-c", code], check=True)
