@@ -40,6 +40,9 @@ def become(title: str, options: CommonOptions) -> None:
     faulthandler.register(signal.SIGUSR1)
     # Ranks and encoders share the cores, so idle OpenMP threads must soon stop spinning.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # oneDNN keeps megabytes for each shape that it has multiplied, by default for 1,024 shapes.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
     # A worker thread keeps the event loop from the GIL for this long at most.
     sys.setswitchinterval(0.0005)
     _keep_freed_memory()

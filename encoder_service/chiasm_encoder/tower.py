@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from chiasm.models import VisionSpec
 from chiasm.weights import Weights, with_progress
 from chiasm_kernels import Kernels
+
+Linear = Callable[[Tensor], Tensor]
 
 _PROJECTOR_NORM_EPS = 1e-5
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -40,14 +43,14 @@ class Affine:
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Affine
-    qkv: Affine
+    qkv: Linear
     q_norm: Tensor | None
     k_norm: Tensor | None
-    out: Affine
+    out: Linear
     attention_scale: Tensor | None
     mlp_norm: Affine
-    up: Affine
-    down: Affine
+    up: Linear
+    down: Linear
     mlp_scale: Tensor | None
 
 
@@ -55,6 +58,7 @@ class Layer:
 class _Reader:
     spec: VisionSpec
     weights: Weights
+    kernels: Kernels
     layer: int = 0
 
     def tensor(self, role: str) -> Tensor:
@@ -72,16 +76,20 @@ class _Reader:
     def read_layer(self) -> Layer:
         return Layer(
             attention_norm=self.affine("attention_norm"),
-            qkv=self.maybe_affine("qkv") or self._joined("q", "k", "v"),
+            qkv=self._linear(self.maybe_affine("qkv") or self._joined("q", "k", "v")),
             q_norm=self.maybe("q_norm"),
             k_norm=self.maybe("k_norm"),
-            out=self.affine("out"),
+            out=self._linear(self.affine("out")),
             attention_scale=self.maybe("attention_scale"),
             mlp_norm=self.affine("mlp_norm"),
-            up=self.affine("up"),
-            down=self.affine("down"),
+            up=self._linear(self.affine("up")),
+            down=self._linear(self.affine("down")),
             mlp_scale=self.maybe("mlp_scale"),
         )
+
+    def _linear(self, affine: Affine) -> Linear:
+        ops = self.kernels
+        return partial(ops.linear, weight=ops.arrange(affine.weight), bias=affine.bias)
 
     def _joined(self, *roles: str) -> Affine:
         parts = [self.affine(role) for role in roles]
@@ -98,7 +106,7 @@ class Tower:
         self.pixel_dtype = torch.float32 if spec.raw_thumbnail else torch.uint8
         self._kernels = kernels
         self._side = spec.tile_px // spec.patch_px
-        read = _Reader(spec, weights)
+        read = _Reader(spec, weights, kernels)
 
         self._mean = 255 * torch.tensor(spec.mean, device=self.device)
         self._gain = 1 / (255 * torch.tensor(spec.std, device=self.device))
@@ -114,7 +122,7 @@ class Tower:
         self._first_norm = read.maybe_affine("first_norm")
 
         self._layers = [
-            _Reader(spec, weights, layer).read_layer()
+            _Reader(spec, weights, kernels, layer).read_layer()
             for layer in with_progress(spec.used_layers, "vision tower")
         ]
         self._final_norm = read.maybe_affine("final_norm")

@@ -1,6 +1,7 @@
 """The operations that models run on: Triton kernels, each with a plain PyTorch twin.
 
-The twins in `twins` define each operation, serve the CPU, and are the oracle for the kernels.
+The twins in `twins` define each operation. They are the oracle and the fallback, for the kernels
+and for `cpu_ops`.
 """
 
 from chiasm_kernels.paging import BLOCK_TOKENS, Paging

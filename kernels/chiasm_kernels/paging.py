@@ -18,7 +18,7 @@ MAX_SPLITS = 64
 _DECODE_PROGRAMS = 1056
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Paging:
     """int32 tensors. The one-token sequences are the batch's first rows, in order."""
 

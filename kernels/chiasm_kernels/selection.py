@@ -1,12 +1,17 @@
 """Chooses between each kernel and its twin, by testing the kernel on this very device."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from chiasm_kernels import twins
-from chiasm_kernels.probes import Probes, disagreement
+from torch import Tensor
+
+from chiasm_kernels import cpu_ops, twins
+from chiasm_kernels.probes import Operation, Probes, disagreement
 
 log = logging.getLogger(__name__)
+
+_ARRANGED = ("linear", "gated_linear")
 
 
 class Kernels:
@@ -26,6 +31,11 @@ class Kernels:
         self.rope_and_store = twins.rope_and_store
         self.sample = twins.sample
 
+    @staticmethod
+    def arrange(weight: Tensor) -> Tensor:
+        """Lays a matrix out for `linear` or `gated_linear`. Nothing else may read the result."""
+        return weight
+
     @property
     def decoder_is_capturable(self) -> bool:
         """These twins read their tables on the host, which a CUDA graph cannot do."""
@@ -35,28 +45,61 @@ class Kernels:
 
 def check_kernel(name: str, probes: Probes) -> str | None:
     """Why the Triton kernel for this operation cannot be used, if it cannot."""
-    probe = getattr(probes, name)
-    try:
-        from chiasm_kernels import triton_ops
+    return _check(name, probes, lambda: _triton_kernel(name))
 
-        actual = probe(getattr(triton_ops, name))
-    except Exception as error:  # no Triton, no C compiler, too little shared memory, ...
-        lines = str(error).strip().splitlines() or [""]
-        return f"{type(error).__name__}: {lines[-1]}"
-    difference = disagreement(actual, probe(getattr(twins, name)), probes.dtype)
-    return difference and f"it differs from its PyTorch twin by {difference}"
+
+def check_cpu_op(name: str, probes: Probes) -> str | None:
+    """The same for an operation of `cpu_ops`."""
+    operation = getattr(cpu_ops, name)
+    if name in _ARRANGED:
+        return _check(name, probes, lambda: partial(_arranging, operation))
+    return _check(name, probes, lambda: operation)
 
 
 def select_kernels(names: Sequence[str], probes: Probes) -> Kernels:
-    """On a GPU, uses Triton for each named operation that passes its probe."""
+    """Replaces each named twin for which this device has something faster that passes its probe."""
     kernels = Kernels()
     if probes.device.type != "cuda":
+        _select_for_cpu(kernels, [name for name in names if name in vars(cpu_ops)], probes)
         return kernels
     for name in names:
         if problem := check_kernel(name, probes):
             log.warning("kernel %s falls back to slower PyTorch code: %s", name, problem)
         else:
-            from chiasm_kernels import triton_ops
-
-            setattr(kernels, name, getattr(triton_ops, name))
+            setattr(kernels, name, _triton_kernel(name))
     return kernels
+
+
+def _select_for_cpu(kernels: Kernels, names: list[str], probes: Probes) -> None:
+    """oneDNN lacks some dtypes on some processors, which is no fault to warn of."""
+    problems = {name: check_cpu_op(name, probes) for name in names}
+    arranging = [problems[name] for name in _ARRANGED if name in problems]
+    if arranging and not any(arranging):
+        kernels.arrange = cpu_ops.arrange
+    for name, problem in problems.items():
+        if problem:
+            log.debug("%s falls back to its twin: %s", name, problem)
+        else:
+            setattr(kernels, name, getattr(cpu_ops, name))
+
+
+def _triton_kernel(name: str) -> Operation:
+    from chiasm_kernels import triton_ops
+
+    kernel: Operation = getattr(triton_ops, name)
+    return kernel
+
+
+def _arranging(operation: Operation, x: Tensor, weight: Tensor, *rest: Tensor) -> Tensor:
+    return operation(x, cpu_ops.arrange(weight), *rest)
+
+
+def _check(name: str, probes: Probes, find: Callable[[], Operation]) -> str | None:
+    probe = getattr(probes, name)
+    try:
+        actual = probe(find())
+    except Exception as error:  # no Triton, no C compiler, too little shared memory, ...
+        lines = str(error).strip().splitlines() or [""]
+        return f"{type(error).__name__}: {lines[-1]}"
+    difference = disagreement(actual, probe(getattr(twins, name)), probes.dtype)
+    return difference and f"it differs from its PyTorch twin by {difference}"

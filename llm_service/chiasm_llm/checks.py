@@ -50,7 +50,7 @@ def kernels(name: str, compute: ComputeOptions) -> None:
     device = open_device(name)
     if device.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
-        print("A CPU serves with the twins, so these run in Triton's interpreter.")
+        print("A CPU serves without them, so these run in Triton's interpreter.")
     dtype = torch.float32 if device.type == "cpu" else choose_dtype(compute.dtype, device)
     has_fp8 = dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 9)
     failed = 0

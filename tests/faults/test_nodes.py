@@ -16,10 +16,10 @@ from chiasm import __version__
 from chiasm.checkpoint import Identity
 from chiasm.errors import FatalError
 from chiasm.options import NodeOptions
-from chiasm.ports import free_port
 from chiasm_llm.nodes.gathering import Gathering
 from chiasm_llm.nodes.wire import Join, Peer, PeerLostError, gloo_variables
 from tests.support.pictures import picture, user
+from tests.support.ports import free_port
 from tests.support.reference import tokens_of
 from tests.support.servers import (
     CPU_FLOAT32,
@@ -94,7 +94,7 @@ def test_every_node_ends_when_one_fails(nodes, node, titles, number, cause):
             victim.resume()
     for each, start in zip(nodes, since, strict=True):
         eventually(lambda each=each, start=start: "Restarting" in each.log[start:])
-    assert gone(ranks)
+    eventually(lambda: gone(ranks), 10)  # a killed process takes a moment to end
 
 
 def test_a_node_that_is_told_to_stop_lets_the_requests_finish(nodes):

@@ -10,11 +10,11 @@ import grpc
 import pytest
 
 from chiasm.checkpoint import Checkpoint
-from chiasm.ports import free_port
 from chiasm.v1 import encoder_pb2, encoder_pb2_grpc, llm_pb2, llm_pb2_grpc
 from chiasm_llm.front.encoder_client import EncoderClient
 from tests.support.crafting import crafted
 from tests.support.pictures import image_part, picture, user, words
+from tests.support.ports import free_port
 from tests.support.reference import tokens_of
 from tests.support.servers import (
     CPU_FLOAT32,

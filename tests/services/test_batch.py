@@ -12,10 +12,10 @@ import pytest
 from chiasm.batch.job import Job
 from chiasm.offline.engine import settings_of
 from chiasm.options.client import BatchOptions
-from chiasm.ports import free_port
 from tests.support.fake_gateway import answer_to
 from tests.support.faking import Fake
 from tests.support.pictures import file_of, image_part, picture, user
+from tests.support.ports import free_port
 from tests.support.servers import CPU_FLOAT32, Process
 
 

@@ -7,10 +7,11 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from chiasm.ports import free_port, listen
+from chiasm.ports import listen
 from chiasm.v1.chat_pb2 import ChatRequest, ChatServiceInfoRequest
 from tests.support.gateways import TOOLS_TEMPLATE, ask, chat_stub, gateway_beside, grpc_address
 from tests.support.pictures import file_of, picture, user, words
+from tests.support.ports import free_port
 from tests.support.servers import eventually, failure_of
 
 FILE = file_of(picture(0))
@@ -137,6 +138,6 @@ def test_tools_and_draining(server, tiny, tmp_path):
 
 
 def test_the_port_follows_the_http_port(tiny):
-    with listen("127.0.0.1", port := free_port()):
+    with listen("127.0.0.1", port := free_port() + 1):
         log = failure_of("chiasm_gateway", tiny, f"--port={port - 1}")
     assert f"127.0.0.1:{port}" in log and "--grpc-port" in log

@@ -11,8 +11,8 @@ import psutil
 import pytest
 import trustme
 
-from chiasm.ports import free_port
 from tests.support.pictures import picture, user
+from tests.support.ports import free_port
 from tests.support.servers import (
     CPU_FLOAT32,
     Gateway,

@@ -14,10 +14,10 @@ import pytest
 import trustme
 
 from chiasm.limits import MAX_REQUEST_BYTES, MAX_TEXT_CHARACTERS
-from chiasm.ports import free_port
 from chiasm.v1 import chat_pb2, chat_pb2_grpc, encoder_pb2, encoder_pb2_grpc, llm_pb2, llm_pb2_grpc
 from tests.support.gateways import ask, gateway_beside, grpc_address, refusal
 from tests.support.pictures import picture, user
+from tests.support.ports import free_port
 from tests.support.servers import CPU_FLOAT32, Gateway, Process, failure_of
 
 BODY = {"messages": [user("Hi")], "max_tokens": 1}

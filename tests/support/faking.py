@@ -7,8 +7,8 @@ from collections import Counter
 
 import httpx
 
-from chiasm.ports import free_port
 from tests.support import fake_gateway
+from tests.support.ports import free_port
 from tests.support.servers import eventually
 
 

@@ -11,7 +11,7 @@ import httpx
 import trustme
 import yaml
 
-from chiasm.ports import free_port
+from tests.support.ports import free_port
 from tests.support.programs import program
 from tests.support.servers import Process, eventually
 

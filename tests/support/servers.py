@@ -16,8 +16,8 @@ import openai
 import psutil
 import pytest
 
-from chiasm.ports import free_port
 from chiasm.v1 import encoder_pb2, encoder_pb2_grpc, llm_pb2, llm_pb2_grpc
+from tests.support.ports import free_port
 
 CPU_FLOAT32 = ("--device=cpu", "--dtype=float32")
 # For tests that count requests, among which the canary would appear.

@@ -207,7 +207,8 @@ def random_parts(rng, most):
 def test_every_request_ends_with_its_own_answer_and_nothing_leaks(seed):
     rng = random.Random(seed)
     requests, blocks = rng.randint(1, 10), rng.choice([6, 12, 30, 200])
-    budget = Budget(requests, rng.randint(1, 4), requests + 30, requests + rng.randint(1, 12))
+    while_decoding = requests + rng.randint(1, 12)
+    budget = Budget(requests, rng.randint(1, 4), requests + 30, while_decoding, seed % 3 == 0)
     world = World(blocks, rng.choice([2, 3, 16]), budget, bool(seed % 4), rng.choice([None, 14]))
 
     def events():
@@ -254,6 +255,20 @@ def test_a_request_that_awaits_rows_blocks_nobody():
         world.turn()
     assert text.ended and not waiting.answer
     world.run()
+
+
+def test_a_patient_chunk_waits_for_its_rows_and_blocks_nobody():
+    world = World(budget=Budget(8, 4, 32, 32, patient=True), overlap=False)
+    waiting, text = world.add([1, (0, 3 * PAGE_ROWS), 2], 1), world.add([3, 3], 1)
+    world.admit()
+    for _ in range(2):
+        world.deliver()
+        world.turn()
+    assert text.ended and world.pages.free == world.pages.total - 3
+    world.deliver()
+    world.turn()
+    assert waiting.ended
+    world.check_idle()
 
 
 def test_rows_stream_into_prefill_as_they_arrive():

@@ -139,8 +139,8 @@ class _LayerReader:
             weight, scales = round_rows(weight)
             return partial(ops.fp8_linear, weight=weight, scales=scales, bias=bias, gated=gated)
         if gated:
-            return partial(ops.gated_linear, weight=weight)
-        return partial(ops.linear, weight=weight, bias=bias)
+            return partial(ops.gated_linear, weight=ops.arrange(weight))
+        return partial(ops.linear, weight=ops.arrange(weight), bias=bias)
 
     def _packed_linear(
         self, parts: list[_Outputs], inputs: range, bias: Tensor | None, gated: bool

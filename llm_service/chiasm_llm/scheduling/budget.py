@@ -13,10 +13,13 @@ class Budget:
     tokens: int
     # The smaller limit while answers stream: a step's length is the gap between their tokens.
     tokens_while_decoding: int
+    # Whether a chunk waits for rows that are on their way, or stops short of them. On a CPU, small
+    # steps beside the tower only take the cores from it.
+    patient: bool = False
 
 
 def step_budget(requests: int, *, on_gpu: bool) -> Budget:
     tokens, while_decoding = (4096, 1536) if on_gpu else (1024, 256)
     # However many requests decode, a prompt still advances.
     while_decoding = max(while_decoding, requests + 128)
-    return Budget(requests, 16, max(tokens, while_decoding), while_decoding)
+    return Budget(requests, 16, max(tokens, while_decoding), while_decoding, not on_gpu)

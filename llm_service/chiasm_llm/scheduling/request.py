@@ -58,14 +58,15 @@ class Request:
     def known(self) -> int:
         return len(self.tokens) + self.unread
 
-    def computable(self, most: int) -> int:
+    def computable(self, most: int, patient: bool) -> int:
         """How many more positions can be computed now, up to the first rows that are missing."""
         stop = min(self.known, self.computed + most)
         for piece in self.pieces:
             if piece.position >= stop:
                 break
             if not piece.arrived:
-                return piece.position - self.computed
+                # Rows without a page may be waiting for the very pages that this request holds.
+                return 0 if patient and piece.page is not None else piece.position - self.computed
         return stop - self.computed
 
     def append(self, token: int) -> FinishReason | None:

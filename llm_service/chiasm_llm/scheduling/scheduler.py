@@ -95,7 +95,7 @@ class Scheduler:
         for request in prefilling:
             if room <= 0 or len(work) - decodes == budget.prefills:
                 break
-            if count := request.computable(room):
+            if count := request.computable(room, budget.patient):
                 work.append((request, count))
                 room -= count
         if not work:
