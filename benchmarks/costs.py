@@ -49,10 +49,13 @@ async def under_load(running):
         await server.drain(photo_requests(server, inputs, 2, 2), 2)
         before, _, after = clocks(), await asyncio.sleep(20), clocks()
         idle = {name: (after[name] - before[name]) / 20 for name in services}
-        texts = [server.request([inputs.text(512)], 1) for _ in range(200)]
-        await report("a request of 512 words", 200, texts, 16)
+        # In this small vocabulary a word is nearly five tokens.
+        texts = [server.request([inputs.text(104)], 1) for _ in range(200)]
+        await report("a request of 500 tokens", 200, texts, 16)
         streams = [server.request([inputs.text(4)], 1000) for _ in range(64)]
         await report("a streamed token", 64_000, streams, 64)
+        alone = [server.request([inputs.text(4)], 1000) for _ in range(4)]
+        await report("a token in a message of its own", 4000, alone, 1)
         await report("a request with a photo", 64, photo_requests(server, inputs, 64, 1), 8)
 
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.growth http://127.0.0.1:23333 PID_OF_CHIASM_SERVE
 
-It needs a --session-len of 16384 or more.
+It needs a --session-len of 16384 or more, and a shape with the full vocabulary, such as tiny-wordy.
 """
 
 import asyncio

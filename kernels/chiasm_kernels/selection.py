@@ -17,6 +17,8 @@ _ARRANGED = ("linear", "gated_linear")
 class Kernels:
     """The implementation of each operation: the twin, until `select_kernels` replaces it."""
 
+    arranges = False
+
     def __init__(self) -> None:
         self.add_norm = twins.add_norm
         self.decode_attention = twins.decode_attention
@@ -31,10 +33,9 @@ class Kernels:
         self.rope_and_store = twins.rope_and_store
         self.sample = twins.sample
 
-    @staticmethod
-    def arrange(weight: Tensor) -> Tensor:
+    def arrange(self, weight: Tensor) -> Tensor:
         """Lays a matrix out for `linear` or `gated_linear`. Nothing else may read the result."""
-        return weight
+        return cpu_ops.arrange(weight) if self.arranges else weight
 
     @property
     def decoder_is_capturable(self) -> bool:
@@ -74,8 +75,7 @@ def _select_for_cpu(kernels: Kernels, names: list[str], probes: Probes) -> None:
     """oneDNN lacks some dtypes on some processors, which is no fault to warn of."""
     problems = {name: check_cpu_op(name, probes) for name in names}
     arranging = [problems[name] for name in _ARRANGED if name in problems]
-    if arranging and not any(arranging):
-        kernels.arrange = cpu_ops.arrange
+    kernels.arranges = bool(arranging) and not any(arranging)
     for name, problem in problems.items():
         if problem:
             log.debug("%s falls back to its twin: %s", name, problem)
