@@ -72,11 +72,11 @@ import sys, time
 if "chiasm_llm.rank" in sys.orig_argv:
     from chiasm_kernels import twins
 
-    def slow(x, weight, fast=twins.gated_linear):
+    def slow(x, fast=twins.silu_mul):
         time.sleep(0.5 if len(x) > 500 else 0)
-        return fast(x, weight)
+        return fast(x)
 
-    twins.gated_linear = slow
+    twins.silu_mul = slow
 """
 
 
