@@ -57,7 +57,7 @@ def test_without_onednn_the_twins_get_plain_weights(monkeypatch):
 
 
 EVERY_LENGTH = """
-import psutil
+import ctypes, psutil
 from chiasm.options import CommonOptions
 from chiasm.process import become
 become("test", CommonOptions())
@@ -68,6 +68,7 @@ weight = cpu_ops.arrange(torch.ones(576, 576))
 for tokens in range(1, 801):
     cpu_ops.linear(torch.ones(tokens, 576), weight)
     if tokens in (100, 800):
+        ctypes.CDLL(None).malloc_trim(0)  # `become` keeps freed memory on purpose
         print(psutil.Process().memory_info().rss >> 20)
 """
 
