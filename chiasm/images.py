@@ -33,6 +33,13 @@ def upright_size(data: bytes) -> tuple[int, int]:
         return (height, width) if _orientation(image) >= 5 else (width, height)
 
 
+def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """Width and height, if `decode` would neither turn this file nor convert its colours."""
+    with _opened(data) as image:
+        plain = image.format in ("JPEG", "MPO") and image.mode == "RGB" and _orientation(image) == 1
+        return image.size if plain else None
+
+
 def decode(data: bytes) -> Image.Image:
     """The first frame, upright, in 8-bit RGB, with transparency composited on white."""
     with _opened(data) as image:

@@ -1,7 +1,9 @@
 """From an image file to tiles of pixels on the tower's device."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -12,7 +14,9 @@ from torch import Tensor
 
 from chiasm import images
 from chiasm.models import TilePlan, VisionSpec
+from chiasm_encoder import jpeg
 from chiasm_kernels import Kernels
+from chiasm_kernels.twins import FILTER_SUPPORT
 
 Picture = TypeVar("Picture")
 
@@ -26,17 +30,50 @@ class Cutter:
     """Pillow resizes on the CPU, as in training. A kernel that matches it resizes on a GPU."""
 
     def __init__(self, spec: VisionSpec, device: torch.device, kernels: Kernels) -> None:
+        self.on_gpu = device.type == "cuda"
         self._spec = spec
         self._device = device
         self._kernels = kernels
+        # On the tower's stream, a copy from the host would wait for the batches before it.
+        self._uploads = torch.cuda.Stream(device) if self.on_gpu else None
 
     def cut(self, data: bytes, plan: TilePlan, tiles: Sequence[int]) -> list[Tensor]:
         """The numbered tiles, each [px, px, 3]. It blocks, so call it in a thread."""
-        picture = images.decode(data)
-        if self._device.type == "cpu":
-            return self._cut(picture, plan, tiles, self._resize_on_cpu, _to_tensor)
-        pixels = _to_tensor(picture).to(self._device)
+        if not self.on_gpu:
+            return self._cut(images.decode(data), plan, tiles, self._resize_on_cpu, _to_tensor)
+        decoded = jpeg.decode(data)
+        pixels = _to_tensor(images.decode(data)) if decoded is None else torch.from_numpy(decoded)
+        return self.cut_pixels(self._upload(pixels).contiguous(), plan, tiles)
+
+    def cut_top(self, data: bytes, plan: TilePlan, size: tuple[int, int]) -> list[Tensor]:
+        """The grid's first row of tiles, sooner than `cut` has them, if the file allows that."""
+        width, height = size
+        top = jpeg.decode_top(data, self._rows_for_top(plan, height))
+        if top is None:
+            return []
+        pixels = torch.empty(height, width, 3, dtype=torch.uint8, device=self._device)
+        pixels[: len(top)] = self._upload(torch.from_numpy(top))
+        return self.cut_pixels(pixels, plan, range(plan.grid_columns))
+
+    def cut_pixels(self, pixels: Tensor, plan: TilePlan, tiles: Sequence[int]) -> list[Tensor]:
+        """As `cut`, from uint8 [height, width, 3] on the device."""
         return self._cut(pixels, plan, tiles, self._resize_on_gpu, lambda pixels: pixels)
+
+    def _rows_for_top(self, plan: TilePlan, height: int) -> int:
+        """How many of the picture's rows the filter reaches from the first row of tiles."""
+        heights = [height, *(new for _, new in plan.resizes)]
+        rows, support = self._spec.tile_px, FILTER_SUPPORT[self._spec.resize_filter]
+        for old, new in reversed(list(pairwise(heights))):
+            rows = math.ceil(rows * old / new + support * max(1, old / new))
+        return rows
+
+    def _upload(self, pixels: Tensor) -> Tensor:
+        """Leaves out a fourth channel."""
+        with torch.cuda.stream(self._uploads):
+            uploaded = pixels.to(self._device)
+        if uploaded.is_cuda:
+            uploaded.record_stream(torch.cuda.current_stream())
+        return uploaded[..., :3]
 
     def _cut(
         self,

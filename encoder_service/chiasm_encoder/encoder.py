@@ -5,11 +5,12 @@ import functools
 import hashlib
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from chiasm import images
 from chiasm.errors import ChiasmError, Code, internal, invalid
@@ -36,6 +37,7 @@ _Key = tuple[bytes, TilePlan, int]
 class Source:
     data: bytes
     digest: bytes
+    size: tuple[int, int]
     plan: TilePlan
     # When the first tile that the call waited for was cut. 0 while it has waited for none.
     decoded_at: float = 0.0
@@ -86,8 +88,9 @@ class Encoder:
             )
 
         def read() -> Source:
-            plan = self._tiler.plan(*images.upright_size(data), max_tiles)
-            return Source(data, hashlib.sha256(data).digest(), plan)
+            size = images.upright_size(data)
+            plan = self._tiler.plan(*size, max_tiles)
+            return Source(data, hashlib.sha256(data).digest(), size, plan)
 
         return read() if len(data) < _INLINE_HASH_BYTES else await asyncio.to_thread(read)
 
@@ -150,24 +153,44 @@ class Encoder:
 
     async def _compute(self, source: Source, claims: dict[_Key, _Claim]) -> None:
         async with self._decoding:
-            futures = {key[2]: c.result for key, c in claims.items() if not c.result.done()}
-            if not futures:
+            wanted = {key[2]: claim for key, claim in claims.items() if not claim.result.done()}
+            if not wanted:
                 return
+            results = [claim.result for claim in wanted.values()]
             try:
-                pixels = await asyncio.get_running_loop().run_in_executor(
-                    self._pool, self._cutter.cut, source.data, source.plan, list(futures)
-                )
+                await self._cut(source, wanted)
             except Exception as error:
                 if not isinstance(error, ChiasmError):
                     log.exception("cutting an image failed")
                     self.batcher.check_device()
-                for future in futures.values():
-                    if not future.done():
-                        future.set_result(
+                for result in results:
+                    if not result.done():
+                        result.set_result(
                             error if isinstance(error, ChiasmError) else internal(error)
                         )
                 return
-            for claim in claims.values():
+            await asyncio.wait(results)
+
+    async def _cut(self, source: Source, wanted: dict[int, _Claim]) -> None:
+        """Gives the tiles to the batcher. An idle GPU starts on the top ones, from a second thread."""
+        run = functools.partial(asyncio.get_running_loop().run_in_executor, self._pool)
+        data, plan, tiles = source.data, source.plan, list(wanted)
+
+        def submit(cut: Iterable[tuple[int, Tensor]]) -> None:
+            ready = [(pixels, wanted.pop(tile)) for tile, pixels in cut if tile in wanted]
+            for _, claim in ready:
                 claim.decoded_at = time.monotonic()
-            self.batcher.submit(list(zip(pixels, futures.values(), strict=True)))
-            await asyncio.wait(futures.values())
+            if ready:
+                self.batcher.submit([(pixels, claim.result) for pixels, claim in ready])
+
+        async def cut_top() -> None:
+            submit(enumerate(await run(self._cutter.cut_top, data, plan, source.size)))
+
+        async def cut_all() -> None:
+            submit(zip(tiles, await run(self._cutter.cut, data, plan, tiles), strict=True))
+
+        idle = len(self._claims) == len(wanted)
+        if self._cutter.on_gpu and idle and plan.grid_rows > 1 and 0 in wanted:
+            await asyncio.gather(cut_top(), cut_all())
+        else:
+            await cut_all()

@@ -21,62 +21,51 @@ def _filter(x, SUPPORT: tl.constexpr):
     return tl.where(x < SUPPORT, weight, 0.0)
 
 
-@triton.jit(do_not_specialize=["count", "old", "new", "inner", "reach"])
+@triton.jit(do_not_specialize=["rows", "columns", "old", "new", "reach"])
 def _resample(
-    out,
-    image,
-    count,
-    old,
-    new,
-    inner,
-    reach,
-    SUPPORT: tl.constexpr,
-    ONE: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    """[outer, old, inner] to [outer, new, inner]."""
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    outer, index = at // inner // new, at // inner % new
-    source = image + outer.to(tl.int64) * old * inner + at % inner
+    out, image, rows, columns, old, new, reach,
+    ACROSS: tl.constexpr, SUPPORT: tl.constexpr, ONE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Fills [rows, columns] of bytes. A weight serves a whole column of the tile, or a whole row."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    if ACROSS:
+        index, source, stride = column // 3, image + row * old * 3 + column % 3, 3
+    else:
+        index, source, stride = row, image + column, columns
     # The centre, (index + 0.5) * old / new, is split in integers: fp32 would misplace it.
     numerator = (2 * index + 1).to(tl.int64) * old
     whole = (numerator // (2 * new)).to(tl.int32)
     fraction = (numerator % (2 * new)).to(tl.float32) / (2 * new)
     narrowing = tl.minimum(1.0, new / old)
-    mass = tl.zeros((BLOCK,), tl.float32)
+    mass = tl.zeros_like(fraction)
     for tap in range(-reach, reach + 1):
         inside = (whole + tap >= 0) & (whole + tap < old)
         mass += tl.where(inside, _filter(tl.abs(tap + 0.5 - fraction) * narrowing, SUPPORT), 0.0)
-    total = tl.full((BLOCK,), ONE // 2, tl.int32)
+    real = (row < rows) & (column < columns)
+    total = tl.full((ROWS, COLUMNS), ONE // 2, tl.int32)
     for tap in range(-reach, reach + 1):
-        inside = (at < count) & (whole + tap >= 0) & (whole + tap < old)
+        inside = (whole + tap >= 0) & (whole + tap < old)
         weight = _filter(tl.abs(tap + 0.5 - fraction) * narrowing, SUPPORT) / mass
-        level = tl.load(source + (whole + tap) * inner, inside, 0).to(tl.int32)
+        level = tl.load(source + (whole + tap) * stride, real & inside, 0).to(tl.int32)
         total += tl.floor(weight * ONE + 0.5).to(tl.int32) * level
-    tl.store(out + at, tl.minimum(tl.maximum(total, 0) // ONE, 255).to(tl.uint8), at < count)
+    levels = tl.minimum(tl.maximum(total, 0) // ONE, 255).to(tl.uint8)
+    tl.store(out + row * columns + column, levels, real)
 
 
 def resize(image: Tensor, width: int, height: int, filter: str) -> Tensor:
-    assert image.is_contiguous()
+    assert image.is_contiguous() and image.shape[2] == 3
     support = int(FILTER_SUPPORT[filter])
-    for axis, new in ((1, width), (0, height)):
+    for axis, new, tile in ((1, width, (8, 128)), (0, height, (1, 1024))):
         shape = list(image.shape)
         old, shape[axis] = shape[axis], new
         if old != new:
-            out = image.new_empty(shape)
-            assert out.numel() < 1 << 31
+            out, sizes = image.new_empty(shape), (shape[0], 3 * shape[1])
+            assert max(image.numel(), out.numel()) < 1 << 31
             reach = math.ceil(support * max(1, old / new))
-            _resample[(triton.cdiv(out.numel(), 512),)](
-                out,
-                image,
-                out.numel(),
-                old,
-                new,
-                image.stride(axis),
-                reach,
-                support,
-                RESIZE_ONE,
-                512,
+            _resample[tuple(map(triton.cdiv, sizes, tile))](
+                out, image, *sizes, old, new, reach, axis == 1, support, RESIZE_ONE, *tile
             )
             image = out
     return image

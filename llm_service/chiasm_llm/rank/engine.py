@@ -41,11 +41,11 @@ class Engine:
         launched: tuple[Step, Draws] | None = None
         while True:
             self._listen(0)
-            step = self._scheduler.plan()
-            if step is None:
-                # Planning may have requeued a request, and no later event need come to admit it.
-                self._report([])
-                step = self._scheduler.plan()
+            step = self._plan()
+            # Work that comes while the last step runs can still follow it without a gap.
+            while step is None and launched and not launched[1].ready():
+                if self._listen(_POLL_S):
+                    step = self._plan()
             self._link.busy = bool(step or launched)
             if not self._link.busy:
                 self._listen(None)
@@ -57,6 +57,13 @@ class Engine:
             if launched and not overlap:
                 self._complete(*launched)
                 launched = None
+
+    def _plan(self) -> Step | None:
+        if step := self._scheduler.plan():
+            return step
+        # Planning may have requeued a request, and no later event need come to admit it.
+        self._report([])
+        return self._scheduler.plan()
 
     def _forward(self, step: Step) -> Tensor:
         plan = self._runner.packer.pack(step)
@@ -74,7 +81,8 @@ class Engine:
             self._listen(_POLL_S)
         self._report(self._scheduler.complete(step, *draws.read()))
 
-    def _listen(self, timeout_s: float | None) -> None:
+    def _listen(self, timeout_s: float | None) -> bool:
+        """Whether anything came."""
         grammars = self._sampler.grammars
         if timeout_s is None and grammars.compiling:
             timeout_s = _POLL_S
@@ -90,6 +98,7 @@ class Engine:
                 self._scheduler.arrived(message.ticket, message.wide)
         if messages:
             self._report([])
+        return bool(messages)
 
     def _report(self, outputs: list[tuple[int, Token | None]]) -> None:
         self._scheduler.admit()

@@ -13,13 +13,18 @@ class Budget:
     tokens: int
     # The smaller limit while answers stream: a step's length is the gap between their tokens.
     tokens_while_decoding: int
-    # Whether a chunk waits for rows that are on their way, or stops short of them. On a CPU, small
-    # steps beside the tower only take the cores from it.
+    # Whether a chunk always waits for rows that are on their way. On a CPU, small steps beside the
+    # tower only take the cores from it.
     patient: bool = False
+    # Otherwise it stops short of them, but gets no step of its own that is smaller than this: each
+    # step reads all the weights.
+    least_tokens: int = 0
+    # A step is padded to a multiple of this, so such a chunk stops at one.
+    stride: int = 1
 
 
 def step_budget(requests: int, *, on_gpu: bool) -> Budget:
     tokens, while_decoding = (4096, 1536) if on_gpu else (1024, 256)
     # However many requests decode, a prompt still advances.
     while_decoding = max(while_decoding, requests + 128)
-    return Budget(requests, 16, max(tokens, while_decoding), while_decoding, not on_gpu)
+    return Budget(requests, 16, max(tokens, while_decoding), while_decoding, not on_gpu, 1024, 128)

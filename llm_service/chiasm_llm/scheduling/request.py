@@ -58,16 +58,16 @@ class Request:
     def known(self) -> int:
         return len(self.tokens) + self.unread
 
-    def computable(self, most: int, patient: bool) -> int:
-        """How many more positions can be computed now, up to the first rows that are missing."""
+    def computable(self, most: int) -> tuple[int, bool]:
+        """How many more positions can be computed now, and if they end at rows on their way."""
         stop = min(self.known, self.computed + most)
         for piece in self.pieces:
             if piece.position >= stop:
                 break
             if not piece.arrived:
                 # Rows without a page may be waiting for the very pages that this request holds.
-                return 0 if patient and piece.page is not None else piece.position - self.computed
-        return stop - self.computed
+                return piece.position - self.computed, piece.page is not None
+        return stop - self.computed, False
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)

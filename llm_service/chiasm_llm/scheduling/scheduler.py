@@ -91,13 +91,14 @@ class Scheduler:
                 work.append((request, 1))
 
         budget, decodes = self._budget, len(work)
-        room = (budget.tokens_while_decoding if work else budget.tokens) - decodes
+        used, most = decodes, budget.tokens_while_decoding if work else budget.tokens
         for request in prefilling:
-            if room <= 0 or len(work) - decodes == budget.prefills:
+            if used >= most or len(work) - decodes == budget.prefills:
                 break
-            if count := request.computable(room, budget.patient):
+            count, more_coming = request.computable(most - used)
+            if count := self._worth_starting(count, used) if more_coming else count:
                 work.append((request, count))
-                room -= count
+                used += count
         if not work:
             return None
 
@@ -133,6 +134,14 @@ class Scheduler:
         if step is self._newest_step:
             self._newest_step = None
         return outputs
+
+    def _worth_starting(self, count: int, used: int) -> int:
+        """How many of `count` tokens join a step of `used`, when later rows could go with them."""
+        budget = self._budget
+        alone_too_soon = not used and (self._newest_step or count < budget.least_tokens)
+        if budget.patient or alone_too_soon:
+            return 0
+        return max(0, count - (used + count) % budget.stride)
 
     def _reserve(self, request: Request) -> bool:
         """Holds the cached prefix, and new blocks for all the other known tokens."""
