@@ -4,6 +4,7 @@ import contextlib
 import io
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -26,18 +27,22 @@ _UPRIGHT = {
 }
 
 
+class Header(NamedTuple):
+    # Width and height after the EXIF orientation.
+    size: tuple[int, int]
+    # Whether it is a JPEG that `decode` would neither turn nor convert to other colours.
+    plain_jpeg: bool
+
+
+def read_header(data: bytes) -> Header:
+    with _opened(data) as image:
+        (width, height), orientation = image.size, _orientation(image)
+        plain = image.format in ("JPEG", "MPO") and image.mode == "RGB" and orientation == 1
+        return Header((height, width) if orientation >= 5 else (width, height), plain)
+
+
 def upright_size(data: bytes) -> tuple[int, int]:
-    """Width and height after the EXIF orientation, from the header alone."""
-    with _opened(data) as image:
-        width, height = image.size
-        return (height, width) if _orientation(image) >= 5 else (width, height)
-
-
-def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
-    """Width and height, if `decode` would neither turn this file nor convert its colours."""
-    with _opened(data) as image:
-        plain = image.format in ("JPEG", "MPO") and image.mode == "RGB" and _orientation(image) == 1
-        return image.size if plain else None
+    return read_header(data).size
 
 
 def decode(data: bytes) -> Image.Image:

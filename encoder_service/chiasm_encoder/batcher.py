@@ -1,6 +1,7 @@
 """The thread that gathers waiting tiles, of any requests, into batches for the runner."""
 
 import asyncio
+import contextlib
 import math
 import queue
 import threading
@@ -15,6 +16,8 @@ from chiasm_encoder.runner import Launched, Rows, Runner
 
 Job = tuple[Tensor, "asyncio.Future[Rows | ChiasmError]"]
 
+_POLL_S = 0.0002
+
 
 class Batcher:
     def __init__(self, runner: Runner, stall_timeout_s: float) -> None:
@@ -27,7 +30,10 @@ class Batcher:
         self._failure: Exception | None = None
 
     def submit(self, jobs: Sequence[Job]) -> None:
-        """Each future gets its tile's result. One that is cancelled first costs nothing."""
+        """Each future gets its tile's result. One that is cancelled first costs nothing.
+
+        Any thread may call this.
+        """
         self._queue.put(jobs)
 
     def check_device(self) -> None:
@@ -59,11 +65,11 @@ class Batcher:
             runner.attach()
             while True:
                 self._busy = bool(launched)
-                batch = self._next_batch(wait=not launched)
+                batch = self._next_batch(_POLL_S if launched else None)
                 self._busy = True
                 if batch:
                     launched.append((batch, runner.launch([pixels for pixels, _ in batch])))
-                if len(launched) > (runner.asynchronous and bool(batch)):
+                if len(launched) > 1 or (launched and launched[0][1].ready()):
                     batch, done = launched.popleft()
                     for (_, future), result in zip(batch, runner.collect(done), strict=True):
                         self.tiles_encoded += 1
@@ -71,10 +77,11 @@ class Batcher:
         except Exception as error:
             self._failure = error
 
-    def _next_batch(self, *, wait: bool) -> list[Job]:
+    def _next_batch(self, timeout_s: float | None) -> list[Job]:
         waiting = self._waiting
-        while (wait and not waiting) or not self._queue.empty():
-            waiting += self._queue.get()
+        with contextlib.suppress(queue.Empty):
+            while not (waiting and self._queue.empty()):
+                waiting += self._queue.get(timeout=timeout_s)
         waiting = [job for job in waiting if not job[1].done()]
         # Equal parts: nine tiles go as five and four, not as eight and one.
         size = math.ceil(len(waiting) / (math.ceil(len(waiting) / self._runner.max_tiles) or 1))

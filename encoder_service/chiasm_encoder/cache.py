@@ -29,5 +29,4 @@ class FeatureCache:
 
 
 def _cost(rows: Rows) -> int:
-    # Pinned buffers come in powers of two.
-    return (1 << (rows.nbytes - 1).bit_length()) + _ENTRY_BYTES
+    return rows.nbytes + _ENTRY_BYTES

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import TypeVar
 
@@ -22,6 +22,8 @@ Picture = TypeVar("Picture")
 
 # A picture this many times taller than wide is made short first, or its rows would fill the GPU.
 _TALL = 100
+# torch never gives pinned memory back, so larger pictures do without.
+_MAX_PINNED_BYTES = 16 << 20
 
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
@@ -30,34 +32,53 @@ class Cutter:
     """Pillow resizes on the CPU, as in training. A kernel that matches it resizes on a GPU."""
 
     def __init__(self, spec: VisionSpec, device: torch.device, kernels: Kernels) -> None:
-        self.on_gpu = device.type == "cuda"
+        self._on_gpu = device.type == "cuda"
         self._spec = spec
         self._device = device
         self._kernels = kernels
         # On the tower's stream, a copy from the host would wait for the batches before it.
-        self._uploads = torch.cuda.Stream(device) if self.on_gpu else None
+        self._uploads = torch.cuda.Stream(device) if self._on_gpu else None
 
-    def cut(self, data: bytes, plan: TilePlan, tiles: Sequence[int]) -> list[Tensor]:
-        """The numbered tiles, each [px, px, 3]. It blocks, so call it in a thread."""
-        if not self.on_gpu:
-            return self._cut(images.decode(data), plan, tiles, self._resize_on_cpu, _to_tensor)
-        decoded = jpeg.decode(data)
-        pixels = _to_tensor(images.decode(data)) if decoded is None else torch.from_numpy(decoded)
-        return self.cut_pixels(self._upload(pixels).contiguous(), plan, tiles)
+    def cut(
+        self, data: bytes, header: images.Header, plan: TilePlan, tiles: Sequence[int], early: bool
+    ) -> Iterator[dict[int, Tensor]]:
+        """The numbered tiles, each [px, px, 3], in one or two lots. It blocks: use a thread.
 
-    def cut_top(self, data: bytes, plan: TilePlan, size: tuple[int, int]) -> list[Tensor]:
-        """The grid's first row of tiles, sooner than `cut` has them, if the file allows that."""
+        With `early`, a JPEG's first row of tiles comes while the rest is still to be decoded.
+        """
+        if not self._on_gpu:
+            yield self._cut(images.decode(data), plan, tiles, self._resize_on_cpu, _to_tensor)
+        elif header.plain_jpeg:
+            yield from self.cut_jpeg(data, header.size, plan, tiles, early)
+        else:
+            yield self._cut_decoded(data, plan, tiles)
+
+    def cut_jpeg(
+        self, data: bytes, size: tuple[int, int], plan: TilePlan, tiles: Sequence[int], early: bool
+    ) -> Iterator[dict[int, Tensor]]:
         width, height = size
-        top = jpeg.decode_top(data, self._rows_for_top(plan, height))
-        if top is None:
-            return []
+        pinned = self._on_gpu and 4 * width * height <= _MAX_PINNED_BYTES
+        decoded = torch.empty(height, width, 4, dtype=torch.uint8, pin_memory=pinned)
         pixels = torch.empty(height, width, 3, dtype=torch.uint8, device=self._device)
-        pixels[: len(top)] = self._upload(torch.from_numpy(top))
-        return self.cut_pixels(pixels, plan, range(plan.grid_columns))
+        decoder, uploaded = jpeg.Decoder(data, decoded.numpy()), 0
+        rows, top = self._rows_for_top(plan, height), [t for t in tiles if t < plan.grid_columns]
+        if early and top and rows < height and decoder.decode_top(rows) and not decoder.ended:
+            self._fill(pixels[:rows], decoded[:rows])
+            uploaded = rows
+            yield self.cut_pixels(pixels, plan, top)
+            tiles = [tile for tile in tiles if tile not in top]
+        if decoder.decode_rest():
+            self._fill(pixels[uploaded:], decoded[uploaded:])
+            yield self.cut_pixels(pixels, plan, tiles)
+        else:
+            yield self._cut_decoded(data, plan, tiles)  # which says what is wrong with the file
 
-    def cut_pixels(self, pixels: Tensor, plan: TilePlan, tiles: Sequence[int]) -> list[Tensor]:
-        """As `cut`, from uint8 [height, width, 3] on the device."""
+    def cut_pixels(self, pixels: Tensor, plan: TilePlan, tiles: Sequence[int]) -> dict[int, Tensor]:
+        """From uint8 [height, width, 3] on the device."""
         return self._cut(pixels, plan, tiles, self._resize_on_gpu, lambda pixels: pixels)
+
+    def _cut_decoded(self, data: bytes, plan: TilePlan, tiles: Sequence[int]) -> dict[int, Tensor]:
+        return self.cut_pixels(self._upload(_to_tensor(images.decode(data))), plan, tiles)
 
     def _rows_for_top(self, plan: TilePlan, height: int) -> int:
         """How many of the picture's rows the filter reaches from the first row of tiles."""
@@ -67,13 +88,18 @@ class Cutter:
             rows = math.ceil(rows * old / new + support * max(1, old / new))
         return rows
 
+    def _fill(self, pixels: Tensor, padded: Tensor) -> None:
+        """In bands, so that a large picture is not on the device twice."""
+        rows = max(1, _MAX_PINNED_BYTES // padded[0].nbytes)
+        for band, source in zip(pixels.split(rows), padded.split(rows), strict=True):
+            band.copy_(self._upload(source)[..., :3])
+
     def _upload(self, pixels: Tensor) -> Tensor:
-        """Leaves out a fourth channel."""
         with torch.cuda.stream(self._uploads):
             uploaded = pixels.to(self._device)
         if uploaded.is_cuda:
             uploaded.record_stream(torch.cuda.current_stream())
-        return uploaded[..., :3]
+        return uploaded
 
     def _cut(
         self,
@@ -82,7 +108,7 @@ class Cutter:
         tiles: Sequence[int],
         resize: Callable[[Picture, int, int], Picture],
         to_tensor: Callable[[Picture], Tensor],
-    ) -> list[Tensor]:
+    ) -> dict[int, Tensor]:
         px, stages = self._spec.tile_px, [picture]
         for width, height in plan.resizes:
             stages.append(resize(stages[-1], width, height))
@@ -94,7 +120,7 @@ class Cutter:
                 cut.append(F.interpolate(planes, (px, px), mode="bicubic")[0].permute(1, 2, 0))
             else:
                 cut.append(to_tensor(resize(stages[plan.thumbnail_after], px, px)))
-        return [cut[tile] for tile in tiles]
+        return {tile: cut[tile] for tile in tiles}
 
     def _resize_on_cpu(self, picture: Image.Image, width: int, height: int) -> Image.Image:
         return picture.resize((width, height), Image.Resampling[self._spec.resize_filter.upper()])

@@ -5,12 +5,11 @@ import functools
 import hashlib
 import logging
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
 from chiasm import images
 from chiasm.errors import ChiasmError, Code, internal, invalid
@@ -37,7 +36,7 @@ _Key = tuple[bytes, TilePlan, int]
 class Source:
     data: bytes
     digest: bytes
-    size: tuple[int, int]
+    header: images.Header
     plan: TilePlan
     # When the first tile that the call waited for was cut. 0 while it has waited for none.
     decoded_at: float = 0.0
@@ -88,9 +87,9 @@ class Encoder:
             )
 
         def read() -> Source:
-            size = images.upright_size(data)
-            plan = self._tiler.plan(*size, max_tiles)
-            return Source(data, hashlib.sha256(data).digest(), size, plan)
+            header = images.read_header(data)
+            plan = self._tiler.plan(*header.size, max_tiles)
+            return Source(data, hashlib.sha256(data).digest(), header, plan)
 
         return read() if len(data) < _INLINE_HASH_BYTES else await asyncio.to_thread(read)
 
@@ -157,8 +156,11 @@ class Encoder:
             if not wanted:
                 return
             results = [claim.result for claim in wanted.values()]
+            idle = len(self._claims) == len(wanted)
             try:
-                await self._cut(source, wanted)
+                await asyncio.get_running_loop().run_in_executor(
+                    self._pool, self._cut, source, wanted, idle
+                )
             except Exception as error:
                 if not isinstance(error, ChiasmError):
                     log.exception("cutting an image failed")
@@ -171,26 +173,8 @@ class Encoder:
                 return
             await asyncio.wait(results)
 
-    async def _cut(self, source: Source, wanted: dict[int, _Claim]) -> None:
-        """Gives the tiles to the batcher. An idle GPU starts on the top ones, from a second thread."""
-        run = functools.partial(asyncio.get_running_loop().run_in_executor, self._pool)
-        data, plan, tiles = source.data, source.plan, list(wanted)
-
-        def submit(cut: Iterable[tuple[int, Tensor]]) -> None:
-            ready = [(pixels, wanted.pop(tile)) for tile, pixels in cut if tile in wanted]
-            for _, claim in ready:
-                claim.decoded_at = time.monotonic()
-            if ready:
-                self.batcher.submit([(pixels, claim.result) for pixels, claim in ready])
-
-        async def cut_top() -> None:
-            submit(enumerate(await run(self._cutter.cut_top, data, plan, source.size)))
-
-        async def cut_all() -> None:
-            submit(zip(tiles, await run(self._cutter.cut, data, plan, tiles), strict=True))
-
-        idle = len(self._claims) == len(wanted)
-        if self._cutter.on_gpu and idle and plan.grid_rows > 1 and 0 in wanted:
-            await asyncio.gather(cut_top(), cut_all())
-        else:
-            await cut_all()
+    def _cut(self, source: Source, claims: dict[int, _Claim], early: bool) -> None:
+        for lot in self._cutter.cut(source.data, source.header, source.plan, list(claims), early):
+            for tile in lot:
+                claims[tile].decoded_at = time.monotonic()
+            self.batcher.submit([(pixels, claims[tile].result) for tile, pixels in lot.items()])

@@ -1,56 +1,44 @@
-"""Decodes the commonest file, an upright colour JPEG, with no copy on the way, or only its top."""
+"""Decodes the commonest file, an upright colour JPEG, into given memory, with a pause if wanted."""
 
 import numpy as np
 import numpy.typing as npt
 from PIL import Image
 
-from chiasm import images
-
-# [height, width, 4]: red, green, blue, and a byte of padding.
-Pixels = npt.NDArray[np.uint8]
-
-_SEQUENTIAL_FRAMES = (0xC0, 0xC1)
-_SCAN = 0xDA
-# A row's colour is interpolated from the rows around it.
-_CHROMA_ROWS = 4
+# A pause comes at the end of one of this many parts of the file.
+_PARTS = 32
+_WRITTEN = 255
 
 
-def decode(data: bytes) -> Pixels | None:
-    """The same levels as `images.decode`. None leaves any other file, or a broken one, to that."""
-    size = images.plain_jpeg_size(data)
-    return size and _decode(data, *size)
+class Decoder:
+    """Gives the same levels as `images.decode`, whose decoder this is."""
 
+    def __init__(self, data: bytes, pixels: npt.NDArray[np.uint8]) -> None:
+        """`pixels` is [height, width, 4]: red, green, blue, and a byte of padding."""
+        height, width, _ = pixels.shape
+        self._data, self._read = memoryview(data), 0
+        self.ended = self._failed = False
+        # Pillow does not say how far it has come, but it sets the padding of each row it writes.
+        self._marks = pixels[:, -1, 3]
+        self._marks[:] = 0
+        picture = Image.frombuffer("RGBX", (width, height), pixels, "raw", "RGBX", 0, 1)
+        self._decoder = Image._getdecoder("RGB", "jpeg", ("RGB", ""))
+        self._decoder.setimage(picture.im, (0, 0, width, height))
 
-def decode_top(data: bytes, rows: int) -> Pixels | None:
-    """The first rows of `decode`, in their share of its time. None if the file has no such top."""
-    size, at = images.plain_jpeg_size(data), _height_offset(data)
-    if size is None or at is None or rows + _CHROMA_ROWS >= size[1]:
-        return None
-    # Told of a lower picture, the decoder passes over the rest of the scan.
-    height = rows + _CHROMA_ROWS
-    pixels = _decode(data[:at] + height.to_bytes(2) + data[at + 2 :], size[0], height)
-    return None if pixels is None else pixels[:rows]
+    def decode_top(self, rows: int) -> bool:
+        """Goes on until these rows are there. False if the file is broken before that."""
+        stop = self._read
+        while not self.ended and self._marks[rows - 1] != _WRITTEN:
+            stop += len(self._data) // _PARTS + 1
+            self._feed(stop)
+        return not self._failed and bool(self._marks[rows - 1] == _WRITTEN)
 
+    def decode_rest(self) -> bool:
+        if not self.ended:
+            self._feed(len(self._data))
+        return self.decode_top(len(self._marks))
 
-def _decode(data: bytes, width: int, height: int) -> Pixels | None:
-    pixels = np.empty((height, width, 4), np.uint8)
-    pixels[-1, -1, 3] = 0
-    picture = Image.frombuffer("RGBX", (width, height), pixels, "raw", "RGBX", 0, 1)
-    try:
-        picture.frombytes(data, "jpeg", "RGB", "")
-    except ValueError:
-        return None
-    # Pillow does not promise to write into the buffer itself. The last byte shows that it did.
-    return pixels if pixels[-1, -1, 3] == 255 else None
-
-
-def _height_offset(data: bytes) -> int | None:
-    """Where the header states the height, in a file that stores its rows from top to bottom."""
-    at = 2
-    while at + 7 < len(data) and data[at] == 0xFF and 0xC0 <= data[at + 1] < 0xFF:
-        if data[at + 1] in _SEQUENTIAL_FRAMES:
-            return at + 5
-        if 0xD0 <= data[at + 1] <= _SCAN:
-            break
-        at += 2 + int.from_bytes(data[at + 2 : at + 4])
-    return None
+    def _feed(self, stop: int) -> None:
+        used, status = self._decoder.decode(self._data[self._read : stop])
+        self._read += max(0, used)
+        self.ended = used < 0 or stop >= len(self._data)
+        self._failed = self.ended and (used >= 0 or status < 0)

@@ -34,15 +34,18 @@ class Launched:
     outputs: _Outputs
     event: torch.cuda.Event | None
 
+    def ready(self) -> bool:
+        return self.event is None or self.event.query()
+
 
 class Runner:
     """On a GPU, replays one CUDA graph for each batch size. Use it from one thread."""
 
     def __init__(self, tower: Tower, *, graphs: bool) -> None:
         self._tower = tower
-        self.asynchronous = tower.device.type == "cuda"
+        self._on_gpu = tower.device.type == "cuda"
         # Larger batches are hardly faster per tile, and their first rows would reach prefill later.
-        self.max_tiles = 8 if self.asynchronous else 1
+        self.max_tiles = 8 if self._on_gpu else 1
         # Grows while a batch makes progress; the watchdog reads it.
         self.progress = 0
         px = tower.spec.tile_px
@@ -68,7 +71,7 @@ class Runner:
         # The next replay overwrites a graph's outputs, so each is copied.
         halved, peaks = (x.to("cpu", non_blocking=True) for x in (outputs.halved, outputs.peaks))
         outputs = _Outputs(outputs.features.clone(), halved, peaks)
-        event = torch.cuda.current_stream().record_event() if self.asynchronous else None
+        event = torch.cuda.current_stream().record_event() if self._on_gpu else None
         return Launched(outputs, event)
 
     def collect(self, launched: Launched) -> Iterator[Rows | ChiasmError]:
@@ -109,7 +112,7 @@ class Runner:
     @torch.inference_mode()
     def _warm_up(self, graphs: bool) -> None:
         """Sees every batch size once, because cuDNN plans each shape on first use."""
-        if self.asynchronous:
+        if self._on_gpu:
             pool = torch.cuda.graph_pool_handle()
             for tiles in range(self.max_tiles, 0, -1):
                 self._forward(tiles)

@@ -82,8 +82,8 @@ def _load(
     dtype = choose_dtype(own.encoder_dtype or compute.dtype, device)
     log.info("loading the vision tower on %s in %s", device, str(dtype).removeprefix("torch."))
     probes = Probes(device, dtype, hidden=vision.hidden, resize_filter=vision.resize_filter)
-    names = ["linear"] if device.type == "cpu" else ["add_norm", "resize"]
-    kernels = select_kernels(names, probes)
+    names = ["linear"] if device.type == "cpu" else ["add_norm", "resize", "tile_attention"]
+    kernels = select_kernels(["activated_linear", *names], probes)
     try:
         weights = Weights(checkpoint, spec, device, dtype)
         tower = Tower(vision, spec.decoder.hidden, weights, kernels)

@@ -7,7 +7,6 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from chiasm.models import VisionSpec
 from chiasm.weights import Weights, with_progress
@@ -16,17 +15,6 @@ from chiasm_kernels import Kernels
 Linear = Callable[[Tensor], Tensor]
 
 _PROJECTOR_NORM_EPS = 1e-5
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-}
-_ATTENTION_BACKENDS = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
 
 
 @dataclass(frozen=True)
@@ -49,6 +37,7 @@ class Layer:
     out: Linear
     attention_scale: Tensor | None
     mlp_norm: Affine
+    # With the activation.
     up: Linear
     down: Linear
     mlp_scale: Tensor | None
@@ -82,7 +71,7 @@ class _Reader:
             out=self._linear(self.affine("out")),
             attention_scale=self.maybe("attention_scale"),
             mlp_norm=self.affine("mlp_norm"),
-            up=self._linear(self.affine("up")),
+            up=self._activated(self.affine("up")),
             down=self._linear(self.affine("down")),
             mlp_scale=self.maybe("mlp_scale"),
         )
@@ -90,6 +79,11 @@ class _Reader:
     def _linear(self, affine: Affine) -> Linear:
         ops = self.kernels
         return partial(ops.linear, weight=ops.arrange(affine.weight), bias=affine.bias)
+
+    def _activated(self, affine: Affine) -> Linear:
+        ops, activation = self.kernels, self.spec.activation
+        weight = ops.arrange(affine.weight)
+        return partial(ops.activated_linear, weight=weight, bias=affine.bias, activation=activation)
 
     def _joined(self, *roles: str) -> Affine:
         parts = [self.affine(role) for role in roles]
@@ -155,8 +149,7 @@ class Tower:
             x = self._add_norm(residual, update, scale, layer.attention_norm)
             update = layer.out(self._attend(layer, layer.qkv(x).view(-1, tokens, 3, spec.hidden)))
             x = self._add_norm(residual, update, layer.attention_scale, layer.mlp_norm)
-            x = _ACTIVATIONS[spec.activation](layer.up(x))
-            update, scale = layer.down(x), layer.mlp_scale
+            update, scale = layer.down(layer.up(x)), layer.mlp_scale
             on_layer()
         if self._final_norm is not None:
             residual = self._add_norm(residual, update, scale, self._final_norm).float()
@@ -185,10 +178,8 @@ class Tower:
         q, k, v = qkv.unbind(2)
         if layer.q_norm is not None and layer.k_norm is not None:
             q, k = self._qk_norm(q, layer.q_norm), self._qk_norm(k, layer.k_norm)
-        q, k, v = (x.unflatten(2, (self.spec.heads, -1)).transpose(1, 2) for x in (q, k, v))
-        with sdpa_kernel(_ATTENTION_BACKENDS, set_priority=True):
-            attended = F.scaled_dot_product_attention(q, k, v)
-        return attended.transpose(1, 2).reshape(-1, self.spec.hidden)
+        q, k, v = (x.unflatten(2, (self.spec.heads, -1)) for x in (q, k, v))
+        return self._kernels.tile_attention(q, k, v)
 
     def _qk_norm(self, x: Tensor, weight: Tensor) -> Tensor:
         """Over all of a token's channels, not per head. transformers fixes this eps."""

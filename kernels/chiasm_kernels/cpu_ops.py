@@ -29,6 +29,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return out
 
 
+def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    return twins.activate(linear(x, weight, bias), activation)
+
+
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
     return twins.silu_mul(linear(x, weight))
 

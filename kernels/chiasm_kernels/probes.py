@@ -51,6 +51,10 @@ class Probes:
     def linear(self, operation: Operation) -> list[Tensor]:
         return [operation(*self._product(1, 33), self._normal(2, 33))]
 
+    def activated_linear(self, operation: Operation) -> list[Tensor]:
+        arguments = *self._product(5, 40), self._normal(2, 40)
+        return [operation(*arguments, name) for name in ("gelu", "gelu_tanh", "quick_gelu")]
+
     def gated_linear(self, operation: Operation) -> list[Tensor]:
         return [operation(*self._product(*size)) for size in [(1, 66), (3, 66), (520, 272)]]
 
@@ -60,6 +64,7 @@ class Probes:
             x, weight = self._product(tokens, 64)
             rounded, bias = round_rows(weight), self._normal(2, 64)
             results += [operation(x, *rounded, bias), operation(x, *rounded, gated=True)]
+            results.append(operation(torch.cat([x, x.flip(1)], 1), *rounded, gated_input=True))
         return results
 
     def packed_linear(self, operation: Operation) -> list[Tensor]:
@@ -86,10 +91,14 @@ class Probes:
         return [operation(qkv, positions, slots, angles, keys, values), keys, values]
 
     def decode_attention(self, operation: Operation) -> list[Tensor]:
-        return self._attention(operation, [(0, 1), (63, 1), (200, 1)])
+        spans = [(0, 1), (63, 1), (200, 1)]
+        return self._attention(operation, spans) + self._attention(operation, spans + [(1, 1)] * 6)
 
     def prefill_attention(self, operation: Operation) -> list[Tensor]:
         return self._attention(operation, [(0, 5), (70, 150)])
+
+    def tile_attention(self, operation: Operation) -> list[Tensor]:
+        return [operation(*self._normal(0, 2, n, 3, 2, 64).unbind(2)) for n in (257, 193, 64)]
 
     def sample(self, operation: Operation) -> list[Tensor]:
         logits = 2 * self._normal(0, 6, self.vocab).float()

@@ -11,7 +11,7 @@ from chiasm_kernels.probes import Operation, Probes, disagreement
 
 log = logging.getLogger(__name__)
 
-_ARRANGED = ("linear", "gated_linear")
+_ARRANGED = ("activated_linear", "gated_linear", "linear")
 
 
 class Kernels:
@@ -20,6 +20,7 @@ class Kernels:
     arranges = False
 
     def __init__(self) -> None:
+        self.activated_linear = twins.activated_linear
         self.add_norm = twins.add_norm
         self.decode_attention = twins.decode_attention
         self.embed = twins.embed
@@ -32,9 +33,10 @@ class Kernels:
         self.resize = twins.resize
         self.rope_and_store = twins.rope_and_store
         self.sample = twins.sample
+        self.tile_attention = twins.tile_attention
 
     def arrange(self, weight: Tensor) -> Tensor:
-        """Lays a matrix out for `linear` or `gated_linear`. Nothing else may read the result."""
+        """Lays a matrix out for `linear` and its variants. Nothing else may read the result."""
         return cpu_ops.arrange(weight) if self.arranges else weight
 
     @property
@@ -90,7 +92,7 @@ def _triton_kernel(name: str) -> Operation:
     return kernel
 
 
-def _arranging(operation: Operation, x: Tensor, weight: Tensor, *rest: Tensor) -> Tensor:
+def _arranging(operation: Operation, x: Tensor, weight: Tensor, *rest: object) -> Tensor:
     return operation(x, cpu_ops.arrange(weight), *rest)
 
 

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from chiasm_kernels.fp8 import restore_rows, round_rows
 from chiasm_kernels.packing import Packed
@@ -11,6 +12,12 @@ from chiasm_kernels.paging import BLOCK_TOKENS, Paging
 FILTER_SUPPORT = {"bilinear": 1.0, "bicubic": 2.0, "lanczos": 3.0}
 # Pillow's weights are fixed-point numbers with this for 1, which decides how ties round.
 RESIZE_ONE = 1 << 22
+_ATTENTION_BACKENDS = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 
 
 def embed(out: Tensor, tokens: Tensor, draws: Tensor, table: Tensor, first_id: int) -> None:
@@ -59,15 +66,35 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def activate(x: Tensor, activation: str) -> Tensor:
+    if activation == "quick_gelu":
+        return x * torch.sigmoid(1.702 * x)
+    return F.gelu(x, approximate={"gelu": "none", "gelu_tanh": "tanh"}[activation])
+
+
+def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    return activate(F.linear(x, weight, bias), activation)
+
+
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
     """`weight` holds the gate's rows, then the up projection's."""
     return silu_mul(F.linear(x, weight))
 
 
 def fp8_linear(
-    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None, *, gated: bool = False
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None = None,
+    *,
+    gated: bool = False,
+    gated_input: bool = False,
 ) -> Tensor:
-    """`linear`, or `gated_linear`, with FP8 weights. A batch is rounded too; one token is not."""
+    """`linear`, or `gated_linear`, with FP8 weights. A batch is rounded too; one token is not.
+
+    With `gated_input`, `silu_mul` is applied to `x` first.
+    """
+    x = silu_mul(x) if gated_input else x
     wide = x.float() if len(x) == 1 else restore_rows(*round_rows(x))
     out = F.linear(wide, restore_rows(weight, scales), None if bias is None else bias.float())
     return silu_mul(out.to(x.dtype)) if gated else out.to(x.dtype)
@@ -139,6 +166,14 @@ def prefill_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, o
             tile = q[None, row : row + tokens].transpose(1, 2)
             attended = F.scaled_dot_product_attention(tile, k, v, mask, enable_gqa=True)
             out[row : row + tokens] = attended[0].transpose(0, 1)
+
+
+def tile_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """[tiles, tokens, heads, head_size] to [tiles * tokens, width]. A token sees its whole tile."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    with sdpa_kernel(_ATTENTION_BACKENDS, set_priority=True):
+        attended = F.scaled_dot_product_attention(q, k, v)
+    return attended.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
 def _gather(cache: Tensor, paging: Paging, table: int, length: int) -> Tensor:

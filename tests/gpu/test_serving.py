@@ -7,15 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.support.pictures import picture, user, words
+from tests.support.pictures import file_of, picture, user, words
 from tests.support.reference import Reference, tokens_of
-from tests.support.servers import Server
+from tests.support.servers import Server, error_of
 
 pytestmark = pytest.mark.gpu
 
 CONVERSATIONS = [
     [user(words(0, 300))],
     [user(picture(1, 1600, 900), words(1, 20))],
+    [user(file_of(picture(4, 900, 700), "JPEG"), words(3, 9))],
     [user(picture(2), "and", picture(3, 150, 300), words(2, 5))],
     *([user(words(n, 3 * n))] for n in range(3, 15)),
 ]
@@ -65,6 +66,15 @@ def test_float32_matches_transformers_with_the_prefix_cache_missed_and_hit(serve
     for _ in range(2):
         for messages, reply in zip(CONVERSATIONS, ask_all(servers("graphs")), strict=True):
             reference.check(messages, reply)
+
+
+def test_an_idle_server_starts_on_the_top_of_a_jpeg(servers, reference):
+    server, data = servers("graphs"), file_of(picture(5, 1600, 900), "JPEG")
+    broken = [user(data[: len(data) * 9 // 10], "Hi")]
+    status, code, message = error_of(lambda: server.chat(broken))
+    assert (status, code) == (400, "invalid_image") and "truncated" in message
+    server.wait_until_idle()
+    reference.check([user(data, "Hi")], server.chat([user(data, "Hi")]))
 
 
 def test_preemption_with_overlapping_steps(servers, reference):

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,21 +11,21 @@ from chiasm_encoder.batcher import Batcher
 
 
 class Runner:
-    asynchronous, max_tiles, progress = True, 8, 0
+    max_tiles, progress = 8, 0
 
-    def __init__(self, wait=lambda: None):
-        self.batches, self._wait = [], wait
+    def __init__(self, wait=lambda: None, ready_after=0):
+        self.batches, self.ready_after, self._wait = [], ready_after, wait
 
     def attach(self):
         pass
 
     def launch(self, tiles):
         self.batches.append(tiles)
-        return tiles
+        return SimpleNamespace(tiles=tiles, ready=lambda: len(self.batches) >= self.ready_after)
 
-    def collect(self, tiles):
+    def collect(self, launched):
         self._wait()
-        return [tile.upper() for tile in tiles]
+        return [tile.upper() for tile in launched.tiles]
 
 
 async def encode(runner, images, cancelled=""):
@@ -44,6 +45,27 @@ def test_tiles_of_different_images_share_equal_batches():
     runner = Runner()
     assert asyncio.run(encode(runner, ["abc", "defg", "hij"], cancelled="b")) == "ACDEFGHIJ"
     assert ["".join(batch) for batch in runner.batches] == ["acdef", "ghij"]
+
+
+def test_tiles_that_come_during_a_batch_are_launched_behind_it():
+    async def run():
+        runner, loop = Runner(ready_after=2), asyncio.get_running_loop()
+        batcher, futures = Batcher(runner, 10), [loop.create_future() for _ in "ab"]
+        running = asyncio.ensure_future(batcher.run())
+        batcher.submit([("a", futures[0])])
+        await asyncio.sleep(0.1)
+        assert not futures[0].done()
+        batcher.submit([("b", futures[1])])
+        assert await asyncio.gather(*futures) == ["A", "B"]
+        running.cancel()
+
+    asyncio.run(run())
+
+
+def test_a_batch_that_never_ends_ends_the_service():
+    with pytest.raises(FatalError, match="no progress for 1 s"):
+        asyncio.run(encode(runner := Runner(ready_after=2), ["a"]))
+    runner.ready_after = 0
 
 
 def test_a_tower_that_hangs_ends_the_service():

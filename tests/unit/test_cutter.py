@@ -9,6 +9,7 @@ from PIL import ExifTags
 
 from chiasm import images
 from chiasm.checkpoint import Checkpoint
+from chiasm.errors import ChiasmError
 from chiasm.models import TilePlan, describe
 from chiasm_encoder import jpeg
 from chiasm_encoder.cutter import Cutter
@@ -17,7 +18,8 @@ from tests.support.pictures import file_of, picture
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PICTURE = picture(0, 75, 131)
-SEQUENTIAL = {
+KINDS = {
+    "progressive": {"progressive": True},
     "4:2:0": {},
     "4:2:2": {"subsampling": 1},
     "4:4:4": {"subsampling": 0},
@@ -33,20 +35,23 @@ def jpeg_of(image, **options):
     return file_of(image, **{"format": "JPEG"} | options)
 
 
-@pytest.mark.parametrize("name", SEQUENTIAL)
+def decoding(data):
+    width, height = images.upright_size(data)
+    pixels = np.full((height, width, 4), 255, np.uint8)  # as a buffer that was used before
+    return jpeg.Decoder(data, pixels), pixels[..., :3]
+
+
+@pytest.mark.parametrize("name", KINDS)
 def test_every_top_equals_the_whole(name):
-    data = jpeg_of(PICTURE, **SEQUENTIAL[name])
+    data = jpeg_of(PICTURE, **KINDS[name])
     expected = np.asarray(images.decode(data))
-    assert np.array_equal(jpeg.decode(data)[..., :3], expected)
-    for rows in range(1, 127):
-        assert np.array_equal(jpeg.decode_top(data, rows)[..., :3], expected[:rows])
-    assert jpeg.decode_top(data, 131) is None
-
-
-def test_a_progressive_file_has_no_top():
-    data = jpeg_of(PICTURE, progressive=True)
-    assert np.array_equal(jpeg.decode(data)[..., :3], np.asarray(images.decode(data)))
-    assert jpeg.decode_top(data, 20) is None
+    assert images.read_header(data).plain_jpeg
+    for rows in range(1, 132):
+        decoder, pixels = decoding(data)
+        assert decoder.decode_top(rows) and np.array_equal(pixels[:rows], expected[:rows])
+        if rows < 50:
+            assert decoder.ended == (name == "progressive")
+        assert decoder.decode_rest() and np.array_equal(pixels, expected)
 
 
 def test_other_files_are_left_to_the_plain_way():
@@ -58,14 +63,23 @@ def test_other_files_are_left_to_the_plain_way():
         jpeg_of(PICTURE.convert("CMYK")),
         jpeg_of(PICTURE, exif=turned.tobytes()),
     ):
-        assert jpeg.decode(data) is None and jpeg.decode_top(data, 20) is None
+        assert not images.read_header(data).plain_jpeg
 
 
-def test_a_file_that_is_cut_off_gives_no_row_that_it_lacks():
-    whole = jpeg_of(PICTURE)
+def cutter_of(tiny, filter="bicubic"):
+    vision = describe(Checkpoint.open(str(tiny))).vision
+    vision = dataclasses.replace(vision, tile_px=32, resize_filter=filter)
+    probes = Probes(DEVICE, torch.float32, resize_filter=filter)
+    return Cutter(vision, DEVICE, select_kernels(["resize"], probes))
+
+
+def test_a_file_that_is_cut_off_after_its_top_is_refused(tiny):
+    whole, plan = jpeg_of(PICTURE), TilePlan(2, 3, ((64, 96),), 0, 1)
     data = whole[: len(whole) * 3 // 4]
-    assert jpeg.decode(data) is None and jpeg.decode_top(data, 120) is None
-    assert np.array_equal(jpeg.decode_top(data, 20), jpeg.decode(whole)[:20])
+    lots = cutter_of(tiny).cut_jpeg(data, PICTURE.size, plan, range(7), early=True)
+    assert list(next(lots)) == [0, 1]
+    with pytest.raises(ChiasmError, match="truncated"):
+        next(lots)
 
 
 @pytest.mark.parametrize("filter", ["bilinear", "bicubic", "lanczos"])
@@ -80,13 +94,11 @@ def test_a_file_that_is_cut_off_gives_no_row_that_it_lacks():
     ],
 )
 def test_the_top_tiles_equal_those_of_the_whole_picture(tiny, filter, size, resizes):
-    vision = describe(Checkpoint.open(str(tiny))).vision
-    vision = dataclasses.replace(vision, tile_px=32, resize_filter=filter)
-    probes = Probes(DEVICE, torch.float32, resize_filter=filter)
-    cutter = Cutter(vision, DEVICE, select_kernels(["resize"], probes))
-    plan, data = TilePlan(2, 3, tuple(resizes), 0, 1), jpeg_of(picture(2, *size))
+    cutter = cutter_of(tiny, filter)
+    plan, data = TilePlan(2, 3, tuple(resizes), 0, 1), jpeg_of(picture(2, *size), quality=98)
     whole = torch.from_numpy(np.array(images.decode(data))).to(DEVICE)
-    expected = torch.stack(cutter.cut_pixels(whole, plan, range(7)))
-    assert torch.equal(torch.stack(cutter.cut_top(data, plan, size)), expected[:2])
-    if cutter.on_gpu:
-        assert torch.equal(torch.stack(cutter.cut(data, plan, range(7))), expected)
+    expected = cutter.cut_pixels(whole, plan, range(7))
+    for early, numbers in [(True, [[1], [2, 5, 6]]), (False, [[1, 2, 5, 6]])]:
+        lots = list(cutter.cut_jpeg(data, size, plan, [1, 2, 5, 6], early))
+        assert [list(lot) for lot in lots] == numbers
+        assert all(torch.equal(lot[tile], expected[tile]) for lot in lots for tile in lot)

@@ -12,6 +12,7 @@ from chiasm_kernels.paging import most_splits, most_tiles, plan_attention
 from chiasm_kernels.probes import disagreement
 from chiasm_kernels.selection import check_kernel
 from chiasm_kernels.triton_ops.gated import fused_gated_linear
+from chiasm_kernels.triton_ops.tiles import attend_after_class_token
 from tests.support.pictures import picture
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -30,8 +31,9 @@ def test_kernel_equals_its_twin(name, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_fp8_equals_its_twin(dtype):
-    assert check_kernel("fp8_linear", Probes(DEVICE, dtype)) is None
+@pytest.mark.parametrize("hidden", [320, 3584, 18944])
+def test_fp8_equals_its_twin(dtype, hidden):
+    assert check_kernel("fp8_linear", Probes(DEVICE, dtype, hidden)) is None
 
 
 @pytest.mark.parametrize("heads, kv_heads, head_size", [(7, 1, 128), (2, 2, 96), (18, 1, 32)])
@@ -46,6 +48,27 @@ def test_the_fused_gate_with_tiles_that_are_cut_off():
     x, weight = x.to(DEVICE, torch.float16), weight.to(DEVICE, torch.float16)
     fused = fused_gated_linear(x, weight)
     assert disagreement([fused], [twins.gated_linear(x, weight)], torch.float16) is None
+
+
+@pytest.mark.parametrize("tokens", [65, 257])
+def test_attention_in_tiles_with_a_class_token(tokens):
+    qkv = torch.randn(2, tokens, 3, 3, 64)
+    qkv[:, 0] *= 3  # so that leaving it out would show
+    q, k, v = qkv.to(DEVICE, torch.float16).unbind(2)
+    expected = twins.tile_attention(q.float(), k.float(), v.float()).half()
+    assert disagreement([attend_after_class_token(q, k, v)], [expected], torch.float16) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_fused_gelu_is_as_near_to_the_exact_one_as_its_twin(dtype):
+    x, weight, bias = (torch.randn(s, device=DEVICE).to(dtype) for s in [(512, 64), (256, 64), 256])
+    exact = twins.activated_linear(x.double(), weight.double() / 4, bias.double(), "gelu")
+    ours, twin = (
+        (ops.activated_linear(x, weight / 4, bias, "gelu") - exact).norm()
+        for ops in (triton_ops, twins)
+    )
+    assert ours <= twin
 
 
 def test_a_wrong_kernel_is_caught(monkeypatch):
@@ -67,9 +90,11 @@ def test_rope_with_a_norm_on_each_head():
 
 
 @pytest.mark.parametrize("ops", [triton_ops, twins], ids=["triton", "twin"])
-def test_a_padded_mixed_batch_equals_dense_attention(ops):
+@pytest.mark.parametrize("decodes", [2, 9])
+def test_a_padded_mixed_batch_equals_dense_attention(ops, decodes):
     torch.manual_seed(0)
-    spans = [(length, 1) for length in (0, 1, 63, 64, 65, 5, 9, 130, 700)] + [(100, 140), (0, 2)]
+    spans = [(length, 1) for length in (0, 1, 63, 64, 65, 5, 9, 130, 700)[-decodes:]]
+    spans += [(100, 140), (0, 2)]
     heads, kv_heads, size = 4, 2, 32
     free = torch.randperm(40).tolist()
     keys, values = torch.full((2, 40, kv_heads, BLOCK_TOKENS, size), torch.nan)

@@ -208,7 +208,8 @@ def test_every_request_ends_with_its_own_answer_and_nothing_leaks(seed):
     rng = random.Random(seed)
     requests, blocks = rng.randint(1, 10), rng.choice([6, 12, 30, 200])
     while_decoding = requests + rng.randint(1, 12)
-    budget = Budget(requests, rng.randint(1, 4), requests + 30, while_decoding, seed % 3 == 0)
+    waiting = seed % 3 == 0, rng.choice([0, 14, 99]), rng.choice([1, 4, 16])
+    budget = Budget(requests, rng.randint(1, 4), requests + 30, while_decoding, *waiting)
     world = World(blocks, rng.choice([2, 3, 16]), budget, bool(seed % 4), rng.choice([None, 14]))
 
     def events():
@@ -277,6 +278,27 @@ def test_rows_stream_into_prefill_as_they_arrive():
     world.admit()
     world.deliver()
     assert [chunk.count for chunk in world.scheduler.plan().chunks] == [1 + PAGE_ROWS]
+
+
+def counts_as_rows_arrive(world, tiles):
+    world.admit()
+    for _ in range(tiles):
+        world.deliver()
+        step = world.scheduler.plan()
+        yield step and [chunk.count for chunk in step.chunks]
+
+
+def test_a_prompt_alone_takes_one_step_while_its_rows_arrive_and_one_after():
+    world = World(budget=Budget(8, 4, 64, 64, least_tokens=2 * PAGE_ROWS, stride=4))
+    world.add([1, (0, 5 * PAGE_ROWS), 1], 1)
+    assert list(counts_as_rows_arrive(world, 5)) == [None, [12], None, None, [20]]
+
+
+def test_rows_join_a_step_that_runs_anyway():
+    world = World(budget=Budget(8, 4, 64, 64, least_tokens=99, stride=4))
+    world.add([2, 2, 2], 9)
+    world.add([1, (0, 3 * PAGE_ROWS), 1], 1)
+    assert list(counts_as_rows_arrive(world, 3)) == [[3, 5], [1, 7], [1, 8]]
 
 
 def test_many_image_requests_share_two_pages_without_deadlock():

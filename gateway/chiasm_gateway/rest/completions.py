@@ -3,6 +3,8 @@
 import contextlib
 import json
 
+import msgspec
+
 from chiasm.errors import ChiasmError, Code, invalid
 from chiasm_gateway.jobs import Jobs, Request
 from chiasm_gateway.records import Record
@@ -44,12 +46,20 @@ def _parse(body: bytes) -> Json:
     if len(body) > _UNCOUNTED_BYTES and sum(map(body.count, b",[{")) > _MAX_VALUES:
         raise ChiasmError(Code.REQUEST_TOO_LARGE, f"The body has over {_MAX_VALUES} JSON values.")
     try:
-        data = json.loads(body)
+        data = _loads(body)
     except ValueError as error:
         raise invalid(f"The body is not valid JSON: {error}.") from None
     if not isinstance(data, dict):
         raise invalid("The body must be a JSON object.")
     return data
+
+
+def _loads(body: bytes) -> object:
+    try:
+        return msgspec.json.decode(body)
+    except ValueError:
+        # Slower on base64, but it reads NaN and lone surrogates, whose field an error can name.
+        return json.loads(body)
 
 
 def _timing(record: Record) -> dict[str, str]:

@@ -93,11 +93,11 @@ def _decode_split(
     BLOCK: tl.constexpr, PADDED_GROUP: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """The query heads of one KV head form the rows of one product, so keys are read once."""
-    await_inputs(CHAINED)
     kv_head, index = tl.program_id(0), tl.program_id(1)
     split = splits + 4 * index
     row, table = tl.load(split).to(tl.int64), blocks + tl.load(split + 1)
     start, stop = tl.load(split + 2), tl.load(split + 3)
+    await_inputs(CHAINED)
     if stop == 0:
         return
     members, channels = tl.arange(0, PADDED_GROUP), tl.arange(0, PADDED)[None, :]
@@ -118,38 +118,52 @@ def _decode_split(
 
 
 @triton.jit
-def _decode_merge(
+def _merge_at_once(
     out, parts, log_masses, decodes,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr, BLOCK_HEADS: tl.constexpr, CHAINED: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(CHAINED)
-    row = tl.program_id(1)
+    """Joins all splits of one head. A few sequences have many splits each."""
+    head, row = tl.program_id(0), tl.program_id(1)
     first, count = tl.load(decodes + 4 * row + 2), tl.load(decodes + 4 * row + 3)
+    await_inputs(CHAINED)
     if count == 0:
         return
-    heads = tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    channels = tl.arange(0, PADDED)
-    inside = (heads < HEADS)[:, None] & (channels < SIZE)[None, :]
-    heads = tl.minimum(heads, HEADS - 1)
-    total, mass = tl.zeros((BLOCK_HEADS, PADDED), tl.float32), tl.zeros((BLOCK_HEADS,), tl.float32)
-    peak = tl.full((BLOCK_HEADS,), -float("inf"), tl.float32)
-    for start in range(0, count, BLOCK_SPLITS):
-        splits = start + tl.arange(0, BLOCK_SPLITS)[:, None]
-        at, real = (first + splits) * HEADS + heads[None, :], splits < count
-        log_mass = tl.load(log_masses + at, real, -float("inf"))
-        part = tl.load(
-            parts + at[:, :, None] * SIZE + channels[None, None, :],
-            real[:, :, None] & inside[None, :, :],
-            0.0,
-        )
-        new_peak = tl.maximum(peak, tl.max(log_mass, 0))
-        weights, fade = tl.exp2(log_mass - new_peak[None, :]), tl.exp2(peak - new_peak)
-        mass = mass * fade + tl.sum(weights, 0)
-        total = total * fade[:, None] + tl.sum(weights[:, :, None] * part, 0)
-        peak = new_peak
-    target = out + (row * HEADS + heads[:, None]) * SIZE + channels[None, :]
-    tl.store(target, total / mass[:, None], inside)
+    splits, channels = tl.arange(0, SPLITS), tl.arange(0, PADDED)
+    at, real = (first + splits) * HEADS + head, splits < count
+    log_mass = tl.load(log_masses + at, real, -float("inf"))
+    inside = real[:, None] & (channels < SIZE)[None, :]
+    part = tl.load(parts + at[:, None] * SIZE + channels[None, :], inside, 0.0)
+    weights = tl.exp2(log_mass - tl.max(log_mass))
+    merged = tl.sum(weights[:, None] * part, 0) / tl.sum(weights)
+    tl.store(out + (row * HEADS + head) * SIZE + channels, merged, channels < SIZE)
+
+
+@triton.jit
+def _merge_in_turn(
+    out, parts, log_masses, decodes,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, AHEAD: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    """Many sequences have few splits each, so a thread joins its own channels and talks to none."""
+    row, channels = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    first, count = tl.load(decodes + 4 * row + 2), tl.load(decodes + 4 * row + 3)
+    await_inputs(CHAINED)
+    if count == 0:
+        return
+    inside = channels < HEADS * SIZE
+    total, mass = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    peak = tl.full((BLOCK,), -float("inf"), tl.float32)
+    for start in range(first, first + count, AHEAD):
+        for ahead in tl.static_range(AHEAD):
+            split = start + ahead
+            real = inside & (split < first + count)
+            log_mass = tl.load(log_masses + split * HEADS + channels // SIZE, real, -float("inf"))
+            part = tl.load(parts + split * (HEADS * SIZE) + channels, real, 0.0)
+            new_peak = tl.maximum(peak, log_mass)
+            weight, fade = tl.exp2(log_mass - new_peak), tl.exp2(peak - new_peak)
+            mass, total, peak = mass * fade + weight, total * fade + weight * part, new_peak
+    tl.store(out + row * (HEADS * SIZE) + channels, total / mass, inside)
 
 
 def prefill_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, out: Tensor) -> None:
@@ -174,12 +188,12 @@ def decode_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, ou
         heads, kv_heads, size, _padded(size), BLOCK_TOKENS, _padded(heads // kv_heads),
         num_stages=2, **chained(q.device),
     )  # fmt: skip
-    # A few sequences have many splits each, and many sequences have few.
-    block_splits, block_heads = (MAX_SPLITS, 1) if len(paging.decodes) <= 8 else (4, 8)
-    _decode_merge[triton.cdiv(heads, block_heads), len(paging.decodes)](
-        out, parts, log_masses, paging.decodes,
-        heads, size, _padded(size), block_splits, block_heads, **chained(q.device),
-    )  # fmt: skip
+    rows, arguments = len(paging.decodes), (out, parts, log_masses, paging.decodes, heads, size)
+    if rows <= 8:
+        _merge_at_once[heads, rows](*arguments, _padded(size), MAX_SPLITS, **chained(q.device))
+    else:
+        grid = triton.cdiv(heads * size, 512), rows
+        _merge_in_turn[grid](*arguments, 512, 4, **chained(q.device))
 
 
 def _scale(head_size: int) -> float:

@@ -20,7 +20,7 @@ def chained(device: torch.device) -> dict[str, bool]:
 
 @triton.jit
 def await_inputs(CHAINED: tl.constexpr):
-    """Every program must call this before it writes, returns, or reads anything but weights."""
+    """Every program must call this before it writes, returns, or reads a kernel's result."""
     if CHAINED:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()

@@ -14,31 +14,54 @@ from chiasm_kernels.triton_ops.pointwise import silu_mul
 @triton.jit
 def _quantize(
     out, scales, x,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr, LARGEST: tl.constexpr, CHAINED: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr, LARGEST: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
+    """A row waits in registers until its largest value is known."""
     await_inputs(CHAINED)
-    row, columns = tl.program_id(0), tl.arange(0, PADDED)
-    at = row.to(tl.int64) * WIDTH + columns
-    values = tl.load(x + at, columns < WIDTH, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values)), 1e-12) * (1.0 / LARGEST)
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    source = x + row * (2 * WIDTH if GATED else WIDTH) + columns
+    parts, peaks = (), tl.zeros((BLOCK,), tl.float32)
+    for start in tl.static_range(0, WIDTH, BLOCK):
+        part = tl.load(source + start, start + columns < WIDTH, 0.0)
+        if GATED:
+            gate = part.to(tl.float32)
+            up = tl.load(source + WIDTH + start, start + columns < WIDTH, 0.0).to(tl.float32)
+            part = (gate * tl.sigmoid(gate) * up).to(part.dtype)
+        parts += (part,)  # type: ignore[assignment]
+        peaks = tl.maximum(peaks, tl.abs(part.to(tl.float32)))
+    scale = tl.maximum(tl.max(peaks), 1e-12) * (1.0 / LARGEST)
     tl.store(scales + row, scale)
-    tl.store(out + at, (values * tl.div_rn(1.0, scale)).to(out.dtype.element_ty), columns < WIDTH)
+    target, gain = out + row * WIDTH + columns, tl.div_rn(1.0, scale)
+    for index in tl.static_range(len(parts)):
+        rounded = (parts[index].to(tl.float32) * gain).to(out.dtype.element_ty)
+        tl.store(target + index * BLOCK, rounded, index * BLOCK + columns < WIDTH)
 
 
 def fp8_linear(
-    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None, *, gated: bool = False
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None = None,
+    *,
+    gated: bool = False,
+    gated_input: bool = False,
 ) -> Tensor:
     if len(x) == 1:
+        x = silu_mul(x) if gated_input else x
         return matvec(x, weight, scales=scales, bias=bias, gated=gated)
     assert x.is_contiguous()
-    (rows, width), padded = x.shape, triton.next_power_of_2(x.shape[1])
-    rounded = torch.empty_like(x, dtype=weight.dtype)
+    rows, width = len(x), weight.shape[1]
+    rounded = x.new_empty(rows, width, dtype=weight.dtype)
     row_scales = x.new_empty(rows, 1, dtype=torch.float32)
+    warps = 4 if width <= 8192 else 16
     _quantize[(rows,)](
-        rounded, row_scales, x, width, padded, FP8_MAX,
-        num_warps=min(max(padded // 1024, 1), 16), **chained(x.device),
+        rounded, row_scales, x, width, 256 * warps, gated_input, FP8_MAX,
+        num_warps=warps, **chained(x.device),
     )  # fmt: skip
+    # The tensor cores' own sums err by less than bfloat16 rounds, but by more than float16 does.
+    fast = x.dtype == torch.bfloat16
     out = torch._scaled_mm(
-        rounded, weight.T, row_scales, scales[None], bias, out_dtype=x.dtype, use_fast_accum=True
+        rounded, weight.T, row_scales, scales[None], bias, out_dtype=x.dtype, use_fast_accum=fast
     )
     return silu_mul(out) if gated else out

@@ -37,12 +37,12 @@ def _gated(
 def can_fuse(x: Tensor, weight: Tensor) -> bool:
     """The tiles are Hopper's, whose copy engine takes rows of a multiple of 16 bytes."""
     aligned = x.itemsize == 2 and x.shape[1] % 8 == 0 and len(weight) % 16 == 0
-    return len(x) >= _LEAST_TOKENS and aligned and _hopper_multiprocessors(x.device) > 0
+    return len(x) >= _LEAST_TOKENS and aligned and hopper_multiprocessors(x.device) > 0
 
 
 def fused_gated_linear(x: Tensor, weight: Tensor) -> Tensor:
     (tokens, size_in), size_out = x.shape, len(weight) // 2
-    out, programs = x.new_empty(tokens, size_out), _hopper_multiprocessors(x.device) or 1
+    out, programs = x.new_empty(tokens, size_out), hopper_multiprocessors(x.device) or 1
     _gated[(programs,)](
         TensorDescriptor.from_tensor(out, [_TOKENS, _OUTPUTS]),
         TensorDescriptor.from_tensor(x, [_TOKENS, _DEPTH]),
@@ -53,7 +53,7 @@ def fused_gated_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 @functools.cache
-def _hopper_multiprocessors(device: torch.device) -> int:
+def hopper_multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":
         return 0
     card = torch.cuda.get_device_properties(device)

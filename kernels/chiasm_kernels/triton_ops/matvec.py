@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chiasm_kernels import twins
 from chiasm_kernels.triton_ops.chaining import await_inputs, chained
 from chiasm_kernels.triton_ops.gated import can_fuse, fused_gated_linear
 from chiasm_kernels.triton_ops.pointwise import silu_mul
@@ -84,6 +85,13 @@ def _tiling(size_in: int, itemsize: int) -> tuple[int, int, int]:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return matvec(x, weight, bias=bias) if len(x) == 1 else F.linear(x, weight, bias)
+
+
+def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    """cuBLAS applies GELU in its tanh form, which errs less than the rounding that it saves."""
+    if x.is_cuda and x.itemsize == 2 and bias is not None and activation in ("gelu", "gelu_tanh"):
+        return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
+    return twins.activated_linear(x, weight, bias, activation)
 
 
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ def _resample(
     ACROSS: tl.constexpr, SUPPORT: tl.constexpr, ONE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Fills [rows, columns] of bytes. A weight serves a whole column of the tile, or a whole row."""
+    """Fills [rows, columns] of bytes. One weight serves a tile's whole column, or its row."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     if ACROSS:

@@ -21,9 +21,8 @@ class Layer:
     qk_norm: Tensor | None
     out: Linear
     mlp_norm: Tensor
-    # SiLU of the gate projection, times the up projection.
-    gated_up: Linear
-    down: Linear
+    # The down projection of SiLU of the gate projection, times the up projection.
+    mlp: Linear
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class Decoder:
                 x, residual = (t.index_select(0, inputs.last_rows) for t in (x, residual))
             update = self.group.sum(layer.out(x.flatten(1)))
             x = ops.add_norm(residual, update, layer.mlp_norm, eps)
-            update = self.group.sum(layer.down(layer.gated_up(x)))
+            update = self.group.sum(layer.mlp(x))
             on_layer()
         return ops.add_norm(residual, update, self.final_norm, eps)
 

@@ -1,5 +1,6 @@
 """Builds a rank's decoder from its slices of the checkpoint's tensors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -98,9 +99,19 @@ class _LayerReader:
             qk_norm=qk_norm,
             out=self._linear([_Outputs("out", hidden)], _scaled(shard.heads, spec.head_size)),
             mlp_norm=self._tensor("mlp_norm"),
-            gated_up=self._linear(self._gate_up(), hidden, gated=True),
-            down=self._linear([_Outputs("down", hidden)], shard.mlp),
+            mlp=self._mlp(),
         )
+
+    def _mlp(self) -> Linear:
+        hidden = range(self.spec.hidden)
+        up = self._linear(self._gate_up(), hidden, gated=True)
+        down = self._linear([_Outputs("down", hidden)], self.shard.mlp)
+        if self.fp8:
+            # A batch's gate is applied while it is rounded, which saves a pass over it.
+            return lambda x: (
+                down(up(x)) if len(x) == 1 else down(up(x, gated=False), gated_input=True)
+            )
+        return lambda x: down(up(x))
 
     def _qkv(self) -> list[_Outputs]:
         """Where this rank's queries, keys and values are stored."""
@@ -128,7 +139,9 @@ class _LayerReader:
             return [_Outputs("gate_up", _scaled(mlp, 1, start)) for start in (0, self.spec.mlp)]
         return [_Outputs("gate", mlp), _Outputs("up", mlp)]
 
-    def _linear(self, parts: list[_Outputs], inputs: range, *, gated: bool = False) -> Linear:
+    def _linear(
+        self, parts: list[_Outputs], inputs: range, *, gated: bool = False
+    ) -> Callable[..., Tensor]:
         ops, bias = self.kernels, None
         if f"{parts[0].role}.bias" in self.spec.tensors:
             bias = torch.cat([self._tensor(f"{role}.bias", rows) for role, rows in parts])

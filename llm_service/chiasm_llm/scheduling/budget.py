@@ -24,7 +24,7 @@ class Budget:
 
 
 def step_budget(requests: int, *, on_gpu: bool) -> Budget:
-    tokens, while_decoding = (4096, 1536) if on_gpu else (1024, 256)
+    tokens, while_decoding = (4096, 2048) if on_gpu else (1024, 256)
     # However many requests decode, a prompt still advances.
     while_decoding = max(while_decoding, requests + 128)
-    return Budget(requests, 16, max(tokens, while_decoding), while_decoding, not on_gpu, 1024, 128)
+    return Budget(requests, 16, max(tokens, while_decoding), while_decoding, not on_gpu, 768, 128)
