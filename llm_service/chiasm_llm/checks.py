@@ -57,6 +57,8 @@ def kernels(name: str, compute: ComputeOptions) -> None:
     for kernel in vars(Kernels()):
         if has_fp8 or kernel != "fp8_linear":
             problem = check_kernel(kernel, Probes(device, dtype))
+            if problem and problem.startswith("InterpreterError"):  # Triton 3.6 with NumPy 2.4
+                problem = f"not checked, because Triton's interpreter failed ({problem})"
             print(f"{kernel}: {problem or 'equals its twin'}")
             failed += bool(problem)
     if failed and device.type == "cuda":

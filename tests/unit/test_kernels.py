@@ -31,7 +31,7 @@ def test_kernel_equals_its_twin(name, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("hidden", [320, 3584, 18944])
+@pytest.mark.parametrize("hidden", [320, 6144, 18944])
 def test_fp8_equals_its_twin(dtype, hidden):
     assert check_kernel("fp8_linear", Probes(DEVICE, dtype, hidden)) is None
 

@@ -60,7 +60,8 @@ def fp8_linear(
         num_warps=warps, **chained(x.device),
     )  # fmt: skip
     # The tensor cores' own sums err by less than bfloat16 rounds, but by more than float16 does.
-    fast = x.dtype == torch.bfloat16
+    # With a bias, cuBLAS has no such kernel for long rows.
+    fast = x.dtype == torch.bfloat16 and bias is None
     out = torch._scaled_mm(
         rounded, weight.T, row_scales, scales[None], bias, out_dtype=x.dtype, use_fast_accum=fast
     )
