@@ -56,7 +56,7 @@ def product(operation, outputs, inputs):
 
 
 def gated_prefill():
-    x, weight = normal(1536, HIDDEN), normal(2 * MLP, HIDDEN) / 60
+    x, weight = normal(2048, HIDDEN), normal(2 * MLP, HIDDEN) / 60
 
     def builtin():
         gate, up = F.linear(x, weight).chunk(2, 1)
@@ -98,6 +98,22 @@ def attention(sequences, cached, new):
     return Case(operation, arguments, builtin, dense.nbytes, flops)
 
 
+def tower_mlp():
+    x, weight, bias = normal(8 * 1025, 1024), normal(4096, 1024) / 32, normal(4096)
+
+    def builtin():
+        return F.gelu(F.linear(x, weight, bias))
+
+    flops = 2 * len(x) * weight.numel()
+    return Case("activated_linear", (x, weight, bias, "gelu"), builtin, flops=flops)
+
+
+def tower_attention():
+    qkv = normal(8, 1025, 3, 16, 64).unbind(2)
+    flops = 4 * qkv[0].numel() * 1025
+    return Case("tile_attention", qkv, lambda: twins.tile_attention(*qkv), flops=flops)
+
+
 def sample(temperature, top_p):
     logits = 3 * normal(128, VOCAB, dtype=torch.float32)
     settings = torch.tensor([[temperature, 0, top_p, 0.0]], device=DEVICE).repeat(128, 1)
@@ -126,11 +142,13 @@ CASES = {
     f"silu_mul, {PROMPT} tokens": silu_mul,
     f"rope_and_store, {PROMPT} tokens": rope,
     "gated_linear, 1 token": lambda: product("gated_linear", 2 * MLP, HIDDEN),
-    "gated_linear, 1536 tokens": gated_prefill,
+    "gated_linear, 2048 tokens": gated_prefill,
     "linear (down), 1 token": lambda: product("linear", HIDDEN, MLP),
     "logits, 1 token": lambda: product("logits", VOCAB, HIDDEN),
     "decode_attention, 64 × 2400": lambda: attention(64, 2399, 1),
     f"prefill_attention, {PROMPT}": lambda: attention(1, 0, PROMPT),
+    "activated_linear, 8 tiles": tower_mlp,
+    "tile_attention, 8 tiles": tower_attention,
     "sample, 128 greedy": lambda: sample(0, 1),
     "sample, 128 with top-p": lambda: sample(1, 0.9),
     "resize, 1600×900": resize,

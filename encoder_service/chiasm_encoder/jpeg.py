@@ -21,8 +21,11 @@ class Decoder:
         self._marks = pixels[:, -1, 3]
         self._marks[:] = 0
         picture = Image.frombuffer("RGBX", (width, height), pixels, "raw", "RGBX", 0, 1)
-        self._decoder = Image._getdecoder("RGB", "jpeg", ("RGB", ""))
-        self._decoder.setimage(picture.im, (0, 0, width, height))
+        try:
+            self._decoder = Image._getdecoder("RGB", "jpeg", ("RGB", ""))
+            self._decoder.setimage(picture.im, (0, 0, width, height))
+        except (AttributeError, TypeError, ValueError):  # Pillow does not promise to keep these
+            self.ended = self._failed = True
 
     def decode_top(self, rows: int) -> bool:
         """Goes on until these rows are there. False if the file is broken before that."""
@@ -33,6 +36,7 @@ class Decoder:
         return not self._failed and bool(self._marks[rows - 1] == _WRITTEN)
 
     def decode_rest(self) -> bool:
+        """False leaves the file to `images.decode`."""
         if not self.ended:
             self._feed(len(self._data))
         return self.decode_top(len(self._marks))

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags
+from PIL import ExifTags, Image
 
 from chiasm import images
 from chiasm.checkpoint import Checkpoint
@@ -64,6 +64,13 @@ def test_other_files_are_left_to_the_plain_way():
         jpeg_of(PICTURE, exif=turned.tobytes()),
     ):
         assert not images.read_header(data).plain_jpeg
+
+
+def test_a_pillow_without_its_inner_decoder_leaves_files_to_the_plain_way(monkeypatch):
+    data = jpeg_of(PICTURE)
+    monkeypatch.delattr(Image, "_getdecoder")
+    decoder, _ = decoding(data)
+    assert not decoder.decode_top(1) and not decoder.decode_rest()
 
 
 def cutter_of(tiny, filter="bicubic"):

@@ -57,7 +57,7 @@ def _parse(body: bytes) -> Json:
 def _loads(body: bytes) -> object:
     try:
         return msgspec.json.decode(body)
-    except ValueError:
+    except (msgspec.DecodeError, ValueError):
         # Slower on base64, but it reads NaN and lone surrogates, whose field an error can name.
         return json.loads(body)
 
