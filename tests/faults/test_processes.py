@@ -142,7 +142,7 @@ def broken(function, marker):
     return call
 
 import sys
-chiasm.images.upright_size = broken(chiasm.images.upright_size, b"size in ")
+chiasm.images.read_header = broken(chiasm.images.read_header, b"size in ")
 chiasm.images.decode = broken(chiasm.images.decode, b"decode in ")
 """
 
