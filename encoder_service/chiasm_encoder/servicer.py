@@ -7,12 +7,12 @@ from typing import Any
 
 import grpc
 
-from chiasm import wire
+from chiasm import splicing, wire
 from chiasm.checkpoint import Identity
 from chiasm.errors import ChiasmError, internal
 from chiasm.observe.observer import Call, Observer, Outcome
 from chiasm.rpc import Server
-from chiasm.v1 import encoder_pb2, encoder_pb2_grpc
+from chiasm.v1 import common_pb2, encoder_pb2
 from chiasm_encoder.encoder import Encoder
 from chiasm_encoder.runner import Rows
 
@@ -24,7 +24,7 @@ _MESSAGE_BYTES = 2 << 20
 _Context = grpc.aio.ServicerContext[Any, Any]
 
 
-class Servicer(encoder_pb2_grpc.EncoderServiceServicer):
+class Servicer:
     """Refuses calls until `attach` gives it an encoder."""
 
     _encoder: Encoder
@@ -35,7 +35,19 @@ class Servicer(encoder_pb2_grpc.EncoderServiceServicer):
         self._server = server
         self._columns = columns
         self._calls = 0
-        encoder_pb2_grpc.add_EncoderServiceServicer_to_server(self, server.grpc)
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Info": grpc.unary_unary_rpc_method_handler(
+                self.Info,
+                encoder_pb2.EncoderServiceInfoRequest.FromString,
+                encoder_pb2.EncoderServiceInfoResponse.SerializeToString,
+            ),
+            # It serialises its responses itself.
+            "Encode": grpc.unary_stream_rpc_method_handler(
+                self.Encode, encoder_pb2.EncodeRequest.FromString
+            ),
+        }
+        generic = grpc.method_handlers_generic_handler(SERVICE, handlers)
+        server.grpc.add_generic_rpc_handlers([generic])
 
     def attach(self, encoder: Encoder, identity: Identity) -> None:
         self._encoder, self._identity = encoder, identity
@@ -91,19 +103,17 @@ class Servicer(encoder_pb2_grpc.EncoderServiceServicer):
             async for first, rows in tiles:
                 step = max(1, _MESSAGE_BYTES // rows[0].nbytes)
                 for start in range(0, len(rows), step):
-                    reply = _response(first + start, rows[start : start + step], source.plan.rows)
+                    reply = encoder_pb2.EncodeResponse(
+                        row_start=first + start, image_rows=source.plan.rows
+                    )
                     if not stages_s:
                         decoded_at = max(began, source.decoded_at)
                         reply.decode_s = stages_s["decode"] = decoded_at - began
                         reply.encode_s = stages_s["encode"] = time.monotonic() - decoded_at
-                    await context.write(reply)
+                    await context.write(_with_rows(reply, rows[start : start + step]))
 
 
-def _response(row_start: int, rows: Rows, image_rows: int) -> encoder_pb2.EncodeResponse:
-    # Filled in place: passing a Tensor to the constructor would copy the rows once more.
-    response = encoder_pb2.EncodeResponse(row_start=row_start, image_rows=image_rows)
-    tensor = response.features
-    tensor.data_type = wire.DATA_TYPES["float16" if rows.itemsize == 2 else "float32"]
-    tensor.rows, tensor.columns = rows.shape
-    tensor.data = rows.tobytes()
-    return response
+def _with_rows(response: encoder_pb2.EncodeResponse, rows: Rows) -> bytes:
+    data_type = wire.DATA_TYPES["float16" if rows.itemsize == 2 else "float32"]
+    tensor = common_pb2.Tensor(data_type=data_type, rows=len(rows), columns=rows.shape[1])
+    return splicing.write_response(response, tensor, rows.ravel().view("uint8").data)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import grpc
 import numpy as np
 
-from chiasm import wire
+from chiasm import splicing, wire
 from chiasm.checkpoint import Identity
 from chiasm.errors import ChiasmError, Code
 from chiasm.observe.origin import onward_headers
@@ -16,6 +16,8 @@ from chiasm.tls import Tls
 from chiasm.v1 import encoder_pb2, encoder_pb2_grpc
 from chiasm_llm.front.intake import CheckedImage
 from chiasm_llm.front.timeline import Timeline
+
+_ENCODE = "/chiasm.v1.EncoderService/Encode"
 
 
 @dataclass(frozen=True)
@@ -46,18 +48,20 @@ class EncoderClient:
             replica = self.replicas.choose(image.digest, tried)
             tried.append(replica)
             request = encoder_pb2.EncodeRequest(
-                image=image.image.data,
-                max_tiles=image.image.max_tiles,
-                row_start=row,
-                row_stop=wanted.stop,
+                max_tiles=image.image.max_tiles, row_start=row, row_stop=wanted.stop
             )
-            stub = encoder_pb2_grpc.EncoderServiceStub(replica.channel)
-            metadata = tuple(onward_headers().items())
-            call = stub.Encode(request, timeout=deadline - time.monotonic(), metadata=metadata)
+            encode: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
+            encode = replica.channel.unary_stream(_ENCODE)
+            call = encode(
+                splicing.write_request(request, image.image.data),
+                timeout=deadline - time.monotonic(),
+                metadata=tuple(onward_headers().items()),
+            )
             try:
                 with replica.loaded():
-                    async for response in call:
-                        rows = self._read(response, range(row, wanted.stop))
+                    async for raw in call:
+                        response, data = splicing.read_response(raw)
+                        rows = self._read(response, data, range(row, wanted.stop))
                         if row == wanted.start:
                             timeline.encoder_took(response.decode_s, response.encode_s)
                         row += len(rows)
@@ -76,8 +80,10 @@ class EncoderClient:
             finally:
                 call.cancel()
 
-    def _read(self, response: encoder_pb2.EncodeResponse, missing: range) -> np.ndarray:
-        tensor, data = response.features, response.features.data
+    def _read(
+        self, response: encoder_pb2.EncodeResponse, data: splicing.Buffer, missing: range
+    ) -> np.ndarray:
+        tensor = response.features
         dtype = wire.FEATURE_TYPES.get(tensor.data_type)
         if (
             dtype is None
