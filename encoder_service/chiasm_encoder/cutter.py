@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import TypeVar
 
@@ -38,6 +39,8 @@ class Cutter:
         self._kernels = kernels
         # On the tower's stream, a copy from the host would wait for the batches before it.
         self._uploads = torch.cuda.Stream(device) if self._on_gpu else None
+        # Decodes a JPEG's rest while its top is cut. Only an idle encoder cuts early.
+        self._helper = ThreadPoolExecutor(1, "decode-rest")
 
     def cut(
         self, data: bytes, header: images.Header, plan: TilePlan, tiles: Sequence[int], early: bool
@@ -62,12 +65,14 @@ class Cutter:
         pixels = torch.empty(height, width, 3, dtype=torch.uint8, device=self._device)
         decoder, uploaded = jpeg.Decoder(data, decoded.numpy()), 0
         rows, top = self._rows_for_top(plan, height), [t for t in tiles if t < plan.grid_columns]
+        decode_rest = decoder.decode_rest
         if early and top and rows < height and decoder.decode_top(rows) and not decoder.ended:
+            decode_rest = self._helper.submit(decode_rest).result
             self._fill(pixels[:rows], decoded[:rows])
             uploaded = rows
             yield self.cut_pixels(pixels, plan, top)
             tiles = [tile for tile in tiles if tile not in top]
-        if decoder.decode_rest():
+        if decode_rest():
             self._fill(pixels[uploaded:], decoded[uploaded:])
             yield self.cut_pixels(pixels, plan, tiles)
         else:

@@ -1,11 +1,13 @@
 """Decodes the commonest file, an upright colour JPEG, into given memory, with a pause if wanted."""
 
+from bisect import bisect_left
+
 import numpy as np
 import numpy.typing as npt
 from PIL import Image
 
-# A pause comes at the end of one of this many parts of the file.
-_PARTS = 32
+# The shortest stretch that is decoded at once is one of this many parts of the file.
+_PARTS = 64
 _WRITTEN = 255
 
 
@@ -29,9 +31,10 @@ class Decoder:
 
     def decode_top(self, rows: int) -> bool:
         """Goes on until these rows are there. False if the file is broken before that."""
-        stop = self._read
-        while not self.ended and self._marks[rows - 1] != _WRITTEN:
-            stop += len(self._data) // _PARTS + 1
+        stop, part = self._read, len(self._data) // _PARTS + 1
+        while not self.ended and (missing := rows - self._rows_written()) > 0:
+            # libjpeg is slower near the end of each stretch, so the first ones are long.
+            stop += max(part, len(self._data) * missing // (2 * len(self._marks)))
             self._feed(stop)
         return not self._failed and bool(self._marks[rows - 1] == _WRITTEN)
 
@@ -40,6 +43,9 @@ class Decoder:
         if not self.ended:
             self._feed(len(self._data))
         return self.decode_top(len(self._marks))
+
+    def _rows_written(self) -> int:
+        return bisect_left(self._marks, True, key=lambda mark: mark != _WRITTEN)
 
     def _feed(self, stop: int) -> None:
         used, status = self._decoder.decode(self._data[self._read : stop])

@@ -21,7 +21,11 @@ class Runner:
 
     def launch(self, tiles):
         self.batches.append(tiles)
-        return SimpleNamespace(tiles=tiles, ready=lambda: len(self.batches) >= self.ready_after)
+        return SimpleNamespace(
+            tiles=tiles,
+            ready=lambda: len(self.batches) >= self.ready_after,
+            make_room=lambda: False,
+        )
 
     def collect(self, launched):
         self._wait()
