@@ -1,13 +1,18 @@
 """Bounds what the gateway holds for its requests, before the LLM service has had its say."""
 
+import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from chiasm.errors import ChiasmError, Code
 
 MAX_HELD_BYTES = 2 << 30
 MAX_PREPARING = 4096
+_TURNS, _TURN_S = 3, 0.02
+
+Result = TypeVar("Result")
 
 # Takes the bytes that a request now holds in addition, or with a minus those it has let go.
 Hold = Callable[[int], None]
@@ -18,6 +23,7 @@ class Capacity:
         self._held_bytes = 0
         self._preparing = 0
         self._lock = threading.Lock()
+        self._turns = asyncio.Semaphore(_TURNS)
 
     @contextlib.contextmanager
     def share(self) -> Iterator[Hold]:
@@ -50,6 +56,18 @@ class Capacity:
             yield
         finally:
             self._preparing -= 1
+
+    async def in_turn(self, work: Callable[[], Result]) -> Result:
+        """Runs `work` in a thread, a few at a time. Work that takes long gives up its turn.
+
+        All at once, a burst's threads would keep the event loop from the GIL, and its first request
+        would reach the GPU with its last.
+        """
+        await self._turns.acquire()
+        with contextlib.ExitStack() as turn:
+            turn.callback(self._turns.release)
+            turn.callback(asyncio.get_running_loop().call_later(_TURN_S, turn.close).cancel)
+            return await asyncio.to_thread(work)
 
 
 def _full(what: str) -> ChiasmError:

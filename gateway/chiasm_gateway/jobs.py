@@ -7,6 +7,7 @@ import logging
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -77,10 +78,10 @@ class Jobs:
 
         try:
             with self.capacity.preparing():
-                if isinstance(begun := await asyncio.to_thread(begin), Job):
+                if isinstance(begun := await self.capacity.in_turn(begin), Job):
                     return begun
                 await begun[1].download()
-                return await asyncio.to_thread(self._finish, *begun)
+                return await self.capacity.in_turn(partial(self._finish, *begun))
         except RecursionError:
             raise invalid("The request is nested too deeply.") from None
 

@@ -6,6 +6,7 @@ from functools import partial
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chiasm import __version__
 from chiasm.errors import ChiasmError, Code, invalid
@@ -20,7 +21,7 @@ from chiasm_gateway.rest.replies import error_body
 from chiasm_gateway.schema import ChatRequest, Json, TextRequest
 
 
-def create_app(jobs: Jobs, health: Health, records: Records, timeout_s: float) -> FastAPI:
+def create_app(jobs: Jobs, health: Health, records: Records, timeout_s: float) -> ASGIApp:
     app = FastAPI(title="Chiasm", version=__version__, openapi_url=None)
     started = int(time.time())
 
@@ -84,7 +85,14 @@ def create_app(jobs: Jobs, health: Health, records: Records, timeout_s: float) -
         return json_response(body, error.status_code, dict(error.headers or {}))
 
     add_pages(app)
-    return app
+    generating = {"/v1/chat/completions": chat_completions, "/v1/completions": completions}
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        """An exchange needs none of FastAPI's layers, which every token would pass through."""
+        route = generating.get(scope["path"]) if scope["method"] == "POST" else None
+        await (await route() if route else app)(scope, receive, send)
+
+    return dispatch
 
 
 def _status(problem: str | None) -> Response:
