@@ -25,6 +25,11 @@ class Sampling(Struct, frozen=True):
     banned_sequences: list[list[int]] = []
     grammar: str = ""
 
+    def adjusts_logits(self) -> bool:
+        """Whether it has a penalty, a bias or a forbidden token."""
+        penalises = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(penalises or self.logit_bias or self.min_tokens or self.banned_sequences)
+
 
 class Span(Struct, frozen=True, array_like=True):
     """`length` rows of an image, from `row_start`, at the prompt's `position`."""

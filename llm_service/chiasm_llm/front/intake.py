@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
@@ -56,14 +57,15 @@ class Intake:
         _check_spans(generation, checked)
 
         # Placeholder ids are the same for every picture, so its rows get keys of their own.
-        keys = np.array(tokens, np.int64)
+        ids = array("i", tokens)
+        keys = np.array(ids, np.int64)
         row_keys = [hashlib.shake_128(image.digest).digest(8 * image.rows) for image in checked]
         for span in generation.spans:
             rows = np.frombuffer(row_keys[span.image], np.int64, span.length, 8 * span.row_start)
             keys[span.position : span.position + span.length] = rows | np.iinfo(np.int64).min
         submit = Submit(
             request,
-            np.array(tokens, np.int32).tobytes(),
+            ids.tobytes(),
             keys.tobytes(),
             prompt_tokens,
             limit,

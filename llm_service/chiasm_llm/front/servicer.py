@@ -230,7 +230,7 @@ def _generation(submit: llm_pb2.Submit, payloads: list[bytes]) -> Generation:
     given["banned_sequences"] = [list(banned.ids) for banned in submit.sampling.banned_sequences]
     given.setdefault("seed", secrets.randbits(64))
     return Generation(
-        prompt_ids=list(submit.prompt_ids),
+        prompt_ids=submit.prompt_ids[:],
         images=[
             Image(data, image.max_tiles, wire.FEATURE_TYPES.get(image.features))
             for image, data in zip(submit.images, payloads, strict=True)

@@ -22,7 +22,7 @@ def apply_penalties(step: Step, logits: Tensor) -> None:
     terms: list[tuple[int, _Update]] = []
     for row, chunk in enumerate(step.chunks):
         request = chunk.request
-        if chunk.draws:
+        if chunk.draws and request.adjusts_logits:
             if request.sampling.repetition_penalty != 1:
                 factors.append((row, (request.tokens[:], request.sampling.repetition_penalty)))
             terms += ((row, term) for term in _terms(request))

@@ -34,8 +34,7 @@ class Runner:
         on_device = self._plan[: len(plan)]
         on_device.copy_(plan.pin_memory() if on_device.is_cuda else plan, non_blocking=True)
         if header.copies:
-            targets, sources = on_device[-2 * header.copies :].chunk(2)
-            self.cache[:, :, targets] = self.cache[:, :, sources]
+            self._copy_blocks(*plan[-2 * header.copies :].view(2, -1).tolist())
 
         captured = self._graphs.get(header.shape)
         inputs = captured[1] if captured else Inputs.of(self._plan, header.shape)
@@ -59,6 +58,14 @@ class Runner:
         if draws is not None:
             self._draws[:chunks] = draws
         self._decoder.group.copy_from_first(self._draws[:chunks])
+
+    def _copy_blocks(self, targets: list[int], sources: list[int]) -> None:
+        """One by one: a step rarely has many, and indexing by a tensor is slow to launch."""
+        blocks = [self.cache.select(2, source) for source in sources]
+        if not set(targets).isdisjoint(sources):
+            blocks = [block.clone() for block in blocks]
+        for target, block in zip(targets, blocks, strict=True):
+            self.cache.select(2, target).copy_(block)
 
     def warm_up(self, shapes: list[Shape], *, capture: bool) -> None:
         """Runs each shape once, so that nothing compiles later, and records its graph."""

@@ -32,6 +32,7 @@ class Request:
         self.limit = submit.limit
         self.spans = submit.spans
         self.sampling = submit.sampling
+        self.adjusts_logits = submit.sampling.adjusts_logits()
         self.stop_token_ids = submit.stop_token_ids
         self.canary = submit.canary
         self.tokens = array("i", submit.tokens)
