@@ -23,7 +23,9 @@ def _gated(
 ):  # fmt: skip
     """Neighbouring programs share a tile of weights, so that each is read from memory once."""
     token_tiles = tl.cdiv(tokens, TOKENS)
-    for tile in range(tl.program_id(0), token_tiles * tl.cdiv(OUT, OUTPUTS), PROGRAMS):
+    tiles = token_tiles * tl.cdiv(OUT, OUTPUTS)
+    # Flattened, the next tile's loads begin while this one is finished.
+    for tile in tl.range(tl.program_id(0), tiles, PROGRAMS, flatten=True):
         row, column = tile % token_tiles * TOKENS, tile // token_tiles * OUTPUTS
         total = tl.zeros((TOKENS, 2 * OUTPUTS), tl.float32)
         for step in range(tl.cdiv(IN, DEPTH)):
