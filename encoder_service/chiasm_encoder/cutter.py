@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from chiasm import images
+from chiasm.copier import Copier
 from chiasm.models import TilePlan, VisionSpec
 from chiasm_encoder import jpeg
 from chiasm_kernels import Kernels
@@ -37,8 +38,7 @@ class Cutter:
         self._spec = spec
         self._device = device
         self._kernels = kernels
-        # On the tower's stream, a copy from the host would wait for the batches before it.
-        self._uploads = torch.cuda.Stream(device) if self._on_gpu else None
+        self._copier = Copier(device)
         # Decodes a JPEG's rest while its top is cut. Only an idle encoder cuts early.
         self._helper = ThreadPoolExecutor(1, "decode-rest")
 
@@ -100,11 +100,7 @@ class Cutter:
             band.copy_(self._upload(source)[..., :3])
 
     def _upload(self, pixels: Tensor) -> Tensor:
-        with torch.cuda.stream(self._uploads):
-            uploaded = pixels.to(self._device)
-        if uploaded.is_cuda:
-            uploaded.record_stream(torch.cuda.current_stream())
-        return uploaded
+        return self._copier.upload([pixels])[0]
 
     def _cut(
         self,

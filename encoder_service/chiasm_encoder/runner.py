@@ -9,6 +9,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from chiasm.copier import Copier
 from chiasm.errors import ChiasmError, Code, FatalError
 from chiasm.hardware import open_device
 from chiasm_encoder.tower import Tower
@@ -58,6 +59,7 @@ class Runner:
     def __init__(self, tower: Tower, *, graphs: bool) -> None:
         self._tower = tower
         self._on_gpu = tower.device.type == "cuda"
+        self._copier = Copier(tower.device)
         # Larger batches are hardly faster per tile, and their first rows would reach prefill later.
         self.max_tiles = 8 if self._on_gpu else 1
         # Grows while a batch makes progress; the watchdog reads it.
@@ -83,10 +85,8 @@ class Runner:
         else:
             outputs = self._forward(len(tiles))
         # The next replay overwrites a graph's outputs, so each is copied.
-        halved, peaks = (x.to("cpu", non_blocking=True) for x in (outputs.halved, outputs.peaks))
-        outputs = _Outputs(outputs.features.clone(), halved, peaks)
-        event = torch.cuda.current_stream().record_event() if self._on_gpu else None
-        return Launched(outputs, event)
+        on_host, event = self._copier.download([outputs.halved.clone(), outputs.peaks.clone()])
+        return Launched(_Outputs(outputs.features.clone(), *on_host), event)
 
     def collect(self, launched: Launched) -> Iterator[Rows | ChiasmError]:
         """Waits for the batch, and yields each tile's result."""

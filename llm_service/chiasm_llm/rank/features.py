@@ -6,8 +6,9 @@ import logging
 import torch
 from torch import Tensor
 
+from chiasm.copier import Copier
 from chiasm_llm.arena import Arena
-from chiasm_llm.scheduling.step import Step
+from chiasm_llm.scheduling.step import Features, Step
 
 log = logging.getLogger(__name__)
 
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 class FeatureReader:
     def __init__(self, arena: Arena, device: torch.device) -> None:
         self._pages = torch.from_numpy(arena)
+        self._copier = Copier(device)
         # Pinned pages are read by the GPU in its own time; others make the host wait for it.
         if device.type == "cuda" and int(
             torch.cuda.cudart().cudaHostRegister(self._pages.data_ptr(), arena.nbytes, 0)
@@ -24,12 +26,14 @@ class FeatureReader:
                 torch.ones(1, device=device)
 
     def fill(self, step: Step, embeddings: Tensor) -> None:
-        for features in step.features:
-            if features.wide is None:
-                rows = self._pages[features.page]
-            else:
-                rows = torch.frombuffer(bytearray(features.wide), dtype=torch.float32)
-                rows = rows.view(-1, embeddings.shape[1])
-            rows = rows[features.offset : features.offset + features.count]
-            target = embeddings[features.row : features.row + features.count]
-            target.copy_(rows.to(target.device, non_blocking=True))
+        uploaded = self._copier.upload([self._rows(features) for features in step.features])
+        for features, rows in zip(step.features, uploaded, strict=True):
+            embeddings[features.row : features.row + features.count] = rows
+
+    def _rows(self, features: Features) -> Tensor:
+        if features.wide is None:
+            rows = self._pages[features.page]
+        else:
+            rows = torch.frombuffer(bytearray(features.wide), dtype=torch.float32)
+            rows = rows.view(-1, self._pages.shape[-1])
+        return rows[features.offset : features.offset + features.count]
