@@ -11,7 +11,7 @@ import pytest
 from chiasm.generation import Sampling, Span
 from chiasm_llm.messages import Admitted, DropFetches, Fetch, Submit
 from chiasm_llm.scheduling.blocks import BlockPool
-from chiasm_llm.scheduling.budget import Budget
+from chiasm_llm.scheduling.budget import Budget, step_budget
 from chiasm_llm.scheduling.pages import PagePool
 from chiasm_llm.scheduling.scheduler import Scheduler
 
@@ -209,7 +209,8 @@ def test_every_request_ends_with_its_own_answer_and_nothing_leaks(seed):
     requests, blocks = rng.randint(1, 10), rng.choice([6, 12, 30, 200])
     while_decoding = requests + rng.randint(1, 12)
     waiting = seed % 3 == 0, rng.choice([0, 14, 99]), rng.choice([1, 4, 16])
-    budget = Budget(requests, rng.randint(1, 4), requests + 30, while_decoding, *waiting)
+    slack = seed % (while_decoding - requests)
+    budget = Budget(requests, rng.randint(1, 4), requests + 30, while_decoding, *waiting, slack)
     world = World(blocks, rng.choice([2, 3, 16]), budget, bool(seed % 4), rng.choice([None, 14]))
 
     def events():
@@ -299,6 +300,27 @@ def test_rows_join_a_step_that_runs_anyway():
     world.add([2, 2, 2], 9)
     world.add([1, (0, 3 * PAGE_ROWS), 1], 1)
     assert list(counts_as_rows_arrive(world, 3)) == [[3, 5], [1, 7], [1, 8]]
+
+
+@pytest.mark.parametrize(
+    "room, prompts, counts", [(8, 1, [1, 11]), (8, 2, [1, 15]), (2, 2, [1, 15])]
+)
+def test_steps_beside_an_answer_are_smaller_unless_another_prompt_waits(room, prompts, counts):
+    world = World(budget=Budget(room, 4, 64, 16, slack=4), overlap=False)
+    world.add([2, 2, 2], 9)
+    world.turn()
+    for token in range(prompts):
+        world.add([3 + token] * 40, 1)
+    world.admit()
+    assert [chunk.count for chunk in world.scheduler.plan().chunks] == counts
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("requests", [1, 256, 1500, 2000, 5000])
+def test_a_prompt_advances_however_many_requests_decode(requests, on_gpu):
+    budget = step_budget(requests, on_gpu=on_gpu)
+    assert budget.slack >= 0
+    assert budget.tokens >= budget.tokens_while_decoding >= budget.slack + requests + 128
 
 
 def test_many_image_requests_share_two_pages_without_deadlock():

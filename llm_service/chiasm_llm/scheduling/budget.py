@@ -21,10 +21,14 @@ class Budget:
     least_tokens: int = 0
     # A step is padded to a multiple of this, so such a chunk stops at one.
     stride: int = 1
+    # How much smaller still a step beside streaming answers is, if no other prompt waits for it.
+    slack: int = 0
 
 
 def step_budget(requests: int, *, on_gpu: bool) -> Budget:
     tokens, while_decoding = (4096, 2048) if on_gpu else (1024, 256)
     # However many requests decode, a prompt still advances.
-    while_decoding = max(while_decoding, requests + 128)
-    return Budget(requests, 16, max(tokens, while_decoding), while_decoding, not on_gpu, 768, 128)
+    least = requests + 128
+    tokens, while_decoding = max(tokens, least), max(while_decoding, least)
+    slack = min(512, while_decoding - least) if on_gpu else 0
+    return Budget(requests, 16, tokens, while_decoding, not on_gpu, 768, 128, slack)

@@ -92,6 +92,8 @@ class Scheduler:
 
         budget, decodes = self._budget, len(work)
         used, most = decodes, budget.tokens_while_decoding if work else budget.tokens
+        if work and len(prefilling) == 1 and not self._waiting:
+            most -= budget.slack
         for request in prefilling:
             if used >= most or len(work) - decodes == budget.prefills:
                 break
