@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import ctypes
 import faulthandler
-import gc
 import logging
 import os
 import signal
@@ -18,6 +16,7 @@ from typing import Any
 import uvloop
 from setproctitle import setproctitle
 
+from chiasm import heap
 from chiasm.errors import FatalError
 from chiasm.observe.logs import set_up_logging
 from chiasm.options import CommonOptions
@@ -30,8 +29,11 @@ RESTARTS_VARIABLE = "_CHIASM_RESTARTS"
 MONITORS_VARIABLE = "_CHIASM_MONITORS"
 
 
-def become(title: str, options: CommonOptions) -> None:
-    """Sets up a service or rank process. Call it before torch is imported."""
+def become(title: str, options: CommonOptions, *, one_heap: bool = False) -> None:
+    """Sets up a service or rank process. Call it before torch is imported or a thread starts."""
+    heap.keep_freed()
+    if one_heap:
+        heap.share_between_threads()
     # Without this, the title overwrites the environment that /proc shows.
     os.environ.setdefault("SPT_NOENV", "1")
     setproctitle(title)
@@ -45,29 +47,14 @@ def become(title: str, options: CommonOptions) -> None:
         os.environ.setdefault(name, "64")
     # A worker thread keeps the event loop from the GIL for this long at most.
     sys.setswitchinterval(0.0005)
-    _keep_freed_memory()
     if parent := os.environ.pop(_PARENT_VARIABLE, None):
         threading.Thread(target=_exit_with_parent, args=(int(parent),), daemon=True).start()
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns each buffer of megabytes to the kernel, and the next one faults in anew."""
-    with contextlib.suppress(AttributeError):  # another C library
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 128 << 20)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
-
-
-def freeze_heap() -> None:
-    """Hides what start-up built from the garbage collector, whose passes would stall steps."""
-    gc.collect()
-    gc.freeze()
 
 
 def spawn(

@@ -14,7 +14,7 @@ def encoder(
     monitor: Monitor = None,
 ) -> None:
     """Run one vision encoder."""
-    become("chiasm-encoder", common)
+    become("chiasm-encoder", common, one_heap=True)
     from chiasm_encoder.service import serve  # imports torch, which --help does not need
 
     run_service(serve(model, listen, monitor, common, compute, own))

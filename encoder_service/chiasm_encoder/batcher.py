@@ -65,8 +65,7 @@ class Batcher:
             runner.attach()
             while True:
                 self._busy = bool(launched)
-                wait_s = _POLL_S if launched else None
-                batch = self._next_batch(0 if launched and launched[0][1].make_room() else wait_s)
+                batch = self._next_batch(_POLL_S if launched else None)
                 self._busy = True
                 if batch:
                     launched.append((batch, runner.launch([pixels for pixels, _ in batch])))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
@@ -34,23 +34,9 @@ class Launched:
 
     outputs: _Outputs
     event: torch.cuda.Event | None
-    # Where its tiles' rows will be kept.
-    rooms: list[Rows] = field(default_factory=list)
 
     def ready(self) -> bool:
         return self.event is None or self.event.query()
-
-    def make_room(self) -> bool:
-        """For one more tile, if any lacks it. Call it while the device works.
-
-        The first write to new memory takes several times as long as the copy that follows it.
-        """
-        halved = self.outputs.halved
-        if len(self.rooms) == len(halved):
-            return False
-        self.rooms.append(np.empty(halved.shape[1:], np.float16))
-        self.rooms[-1].view(np.uint8).fill(0)
-        return True
 
 
 class Runner:
@@ -93,7 +79,7 @@ class Runner:
         if launched.event is not None:
             launched.event.synchronize()
         self.progress += 1
-        outputs, rooms = launched.outputs, launched.rooms
+        outputs = launched.outputs
         halved = outputs.halved.numpy()
         for index, (after_tower, after_projector) in enumerate(outputs.peaks.tolist()):
             if not math.isfinite(after_tower):
@@ -104,9 +90,7 @@ class Runner:
                 yield outputs.features[index].float().cpu().numpy()
             else:
                 # Pinning new memory takes milliseconds, so the cache must not keep this buffer.
-                rows = rooms.pop() if rooms else np.empty_like(halved[index])
-                rows[:] = halved[index]
-                yield rows
+                yield halved[index].copy()
 
     def _forward(self, tiles: int) -> _Outputs:
         tower = self._tower

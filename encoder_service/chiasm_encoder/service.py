@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from chiasm import heap
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import FatalError
 from chiasm.hardware import choose_dtype, open_device, out_of_memory
@@ -15,7 +16,6 @@ from chiasm.observe.metrics import Metrics
 from chiasm.observe.observer import observing
 from chiasm.options import CommonOptions, ComputeOptions, EncoderOptions
 from chiasm.placement import count_gpus, place
-from chiasm.process import freeze_heap
 from chiasm.rpc import Server
 from chiasm.tls import Tls
 from chiasm.weights import Weights
@@ -29,6 +29,9 @@ from chiasm_encoder.tower import Tower
 from chiasm_kernels import Probes, select_kernels
 
 log = logging.getLogger(__name__)
+
+# On a GPU, memory for the cache and for messages in flight is taken at start-up, up to a limit.
+_MESSAGES_MIB, _MOST_RESERVED_MIB = 64, 1024
 
 
 async def serve(
@@ -50,7 +53,7 @@ async def serve(
         encoder = await asyncio.to_thread(_load, checkpoint, spec, compute, own)
         servicer.attach(encoder, identity)
         _publish(encoder, observer.metrics)
-        freeze_heap()
+        heap.freeze()
         batching = asyncio.ensure_future(encoder.batcher.run())
         await server.accept()
         try:
@@ -92,6 +95,8 @@ def _load(
         raise out_of_memory(
             "The vision tower", device, "Free that card, or choose another with --encoder-device."
         ) from None
+    if device.type == "cuda":
+        heap.reserve(min(own.feature_cache_mib + _MESSAGES_MIB, _MOST_RESERVED_MIB) << 20)
     threads = min(8, os.cpu_count() or 1)
     pool = ThreadPoolExecutor(threads, "decode", initializer=open_device, initargs=(name,))
     separators = tower.separators.float().cpu()

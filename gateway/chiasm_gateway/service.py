@@ -4,6 +4,7 @@ import asyncio
 import logging
 from ipaddress import ip_address
 
+from chiasm import heap
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import ChiasmError, Code, FatalError
 from chiasm.http import HttpServer
@@ -12,7 +13,7 @@ from chiasm.observe.observer import Observer, observing
 from chiasm.options import CommonOptions, GatewayOptions
 from chiasm.options.gateway import listed
 from chiasm.ports import address, listen
-from chiasm.process import first_to_end, freeze_heap
+from chiasm.process import first_to_end
 from chiasm.rpc import Server
 from chiasm.tls import Tls
 from chiasm_gateway.chat import Chat
@@ -65,7 +66,7 @@ async def _serve(
 
     async def come_up() -> None:
         await health.test(common.request_timeout)
-        freeze_heap()
+        heap.freeze()
         log.info("ready at %s%s", own.url, f", and gRPC on port {rpc.port}" if rpc else "")
         while True:
             if rpc:

@@ -40,7 +40,7 @@ def llm(
     ] = 0,
 ) -> None:
     """Run one replica of the language model with its ranks, or one node of it."""
-    become("chiasm-llm", common)
+    become("chiasm-llm", common, one_heap=True)
     from chiasm_llm.service import Encoders, Settings, serve  # --help need not wait for these
 
     sources = Encoders(encoder, wait_for_encoder, encoders, beside)

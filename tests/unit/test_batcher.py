@@ -21,11 +21,7 @@ class Runner:
 
     def launch(self, tiles):
         self.batches.append(tiles)
-        return SimpleNamespace(
-            tiles=tiles,
-            ready=lambda: len(self.batches) >= self.ready_after,
-            make_room=lambda: False,
-        )
+        return SimpleNamespace(tiles=tiles, ready=lambda: len(self.batches) >= self.ready_after)
 
     def collect(self, launched):
         self._wait()

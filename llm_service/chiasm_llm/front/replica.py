@@ -7,11 +7,12 @@ from collections.abc import Coroutine, Sequence
 
 import msgspec
 
+from chiasm import heap
 from chiasm.checkpoint import Identity
 from chiasm.errors import ChiasmError, Code, FatalError, internal
 from chiasm.models import ModelSpec
 from chiasm.observe.observer import Observer
-from chiasm.process import first_to_end, freeze_heap
+from chiasm.process import first_to_end
 from chiasm.rpc import Server
 from chiasm_llm.arena import create_arena, map_arena
 from chiasm_llm.front.canary import Canary
@@ -95,7 +96,7 @@ class Replica:
         canary = Canary(self._requests, intake)
         await canary.calibrate()
         self._servicer.attach(self._requests, intake, identity)
-        freeze_heap()
+        heap.freeze()
         self._has_served = True
         await self._server.accept()
         short = ready.max_model_len < (self._config.llm.session_len or 0)

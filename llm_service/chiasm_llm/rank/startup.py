@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import torch
 
+from chiasm import heap
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import FatalError
 from chiasm.hardware import choose_dtype, free_bytes, open_device, out_of_memory
@@ -14,7 +15,6 @@ from chiasm.memory import plan_memory, token_bytes
 from chiasm.models import ModelSpec, describe
 from chiasm.options import LlmOptions
 from chiasm.placement import place
-from chiasm.process import freeze_heap
 from chiasm.weights import Weights
 from chiasm_kernels import BLOCK_TOKENS, Probes, select_kernels
 from chiasm_llm.arena import map_arena
@@ -76,7 +76,7 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
             runner.warm_up(packer.shapes(), capture=graphs)
     except torch.OutOfMemoryError:
         raise out_of_memory("The language model", device, _SMALLER) from None
-    freeze_heap()
+    heap.freeze()
     if config.rank:
         follow(runner, group)
 
