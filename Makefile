@@ -12,8 +12,10 @@ run: $(VENV)/.installed
 		--image examples/house.png
 
 # Threads of several tests that wait for each other on busy cores are far slower than one each.
+# xdist would run the files with the fewest tests last, and the soak would then run alone.
 test: $(VENV)/.group-test
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile \
+		--no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.group-test $(VENV)/.group-lint
 	$(BIN)/ruff check .
