@@ -5,6 +5,7 @@ tensors. So those must be new objects in each step, as they are wherever no grap
 """
 
 from functools import lru_cache
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -18,13 +19,28 @@ _STRETCH_TOKENS = 256
 
 
 def arrange(weight: Tensor) -> Tensor:
-    """Into the blocks that oneDNN multiplies by, which it would otherwise make at every call."""
+    """oneDNN would make its blocks at every call, and MKL takes a few tokens faster by columns."""
+    if _mkl_is_faster(weight.dtype):
+        return weight.T.contiguous().T
     arranged: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
     return arranged
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` gives float32 to MKL, which runs at half this speed on AMD's processors."""
+    return F.linear(x, weight, bias) if _mkl_is_faster(x.dtype) else _onednn(x, weight, bias)
+
+
+@lru_cache
+def _mkl_is_faster(dtype: torch.dtype) -> bool:
+    """`F.linear` gives float32 to MKL, which runs at half of oneDNN's speed on AMD's processors.
+
+    On Intel's they match, and oneDNN's slow calls would add a third to the time per token.
+    """
+    info = Path("/proc/cpuinfo")
+    return dtype == torch.float32 and info.exists() and "GenuineIntel" in info.read_text()
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return out
 
@@ -38,8 +54,8 @@ def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
-    """`weight` is not arranged, since it may also be the embedding."""
-    return linear(x, weight).float()
+    """`weight` may also be the embedding, so it is not arranged, and MKL would be slow on it."""
+    return _onednn(x, weight, None).float()
 
 
 def rope_and_store(

@@ -14,9 +14,16 @@ CPU = torch.device("cpu")
 NAMES = sorted(vars(Kernels()).keys() & vars(cpu_ops).keys())
 
 
+@pytest.fixture
+def library(request, monkeypatch):
+    """Whichever one this processor would get."""
+    monkeypatch.setattr(cpu_ops, "_mkl_is_faster", lambda _: request.param == "MKL")
+
+
+@pytest.mark.parametrize("library", ["MKL", "oneDNN"], indirect=True)
 @pytest.mark.parametrize("heads, kv_heads, head_size", [(6, 2, 64), (2, 2, 96), (7, 1, 128)])
 @pytest.mark.parametrize("name", NAMES)
-def test_it_equals_its_twin(name, heads, kv_heads, head_size):
+def test_it_equals_its_twin(name, heads, kv_heads, head_size, library):
     probes = Probes(CPU, torch.float32, heads=heads, kv_heads=kv_heads, head_size=head_size)
     assert check_cpu_op(name, probes) is None
 
@@ -44,7 +51,24 @@ def test_a_prefill_of_several_stretches_beside_others():
     torch.testing.assert_close(*results)
 
 
-def test_without_onednn_the_twins_get_plain_weights(monkeypatch):
+@pytest.mark.parametrize(
+    "vendor, dtype, mkl",
+    [
+        ("GenuineIntel", torch.float32, True),
+        ("GenuineIntel", torch.bfloat16, False),
+        ("AuthenticAMD", torch.float32, False),
+        (None, torch.float32, False),
+    ],
+)
+def test_mkl_is_for_float32_on_intel(vendor, dtype, mkl, tmp_path, monkeypatch):
+    if vendor:
+        (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nvendor_id\t: {vendor}\n")
+    monkeypatch.setattr(cpu_ops, "Path", lambda _: tmp_path / "cpuinfo")
+    assert cpu_ops._mkl_is_faster.__wrapped__(dtype) is mkl
+
+
+@pytest.mark.parametrize("library", ["oneDNN"], indirect=True)
+def test_without_onednn_the_twins_get_plain_weights(monkeypatch, library):
     def missing(*_):
         raise RuntimeError("this processor lacks it")
 
@@ -64,6 +88,7 @@ become("test", CommonOptions())
 import torch
 from chiasm_kernels import cpu_ops
 
+cpu_ops._mkl_is_faster = lambda _: False  # it is oneDNN that keeps memory for each shape
 weight = cpu_ops.arrange(torch.ones(576, 576))
 for tokens in range(1, 801):
     cpu_ops.linear(torch.ones(tokens, 576), weight)
