@@ -8,15 +8,21 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from chiasm.errors import ChiasmError, FatalError
 from chiasm_encoder.runner import Launched, Rows, Runner
 
-Job = tuple[Tensor, "asyncio.Future[Rows | ChiasmError]"]
-
 _POLL_S = 0.0002
+
+
+class Job(NamedTuple):
+    pixels: Tensor
+    result: "asyncio.Future[Rows | ChiasmError]"
+    # The lowest goes first: prefill needs images in the order asked for, not in that of decoding.
+    turn: int = 0
 
 
 class Batcher:
@@ -30,7 +36,7 @@ class Batcher:
         self._failure: Exception | None = None
 
     def submit(self, jobs: Sequence[Job]) -> None:
-        """Each future gets its tile's result. One that is cancelled first costs nothing.
+        """A job whose result is cancelled before its batch begins costs nothing.
 
         Any thread may call this.
         """
@@ -38,7 +44,7 @@ class Batcher:
 
     def check_device(self) -> None:
         """Runs a blank tile, so that a sticky CUDA error from another thread ends the process."""
-        self.submit([(self._runner.blank, asyncio.get_running_loop().create_future())])
+        self.submit([Job(self._runner.blank, asyncio.get_running_loop().create_future())])
 
     async def run(self) -> None:
         """Raises if the device fails or hangs: its state is unknown, so the process must end."""
@@ -68,12 +74,12 @@ class Batcher:
                 batch = self._next_batch(_POLL_S if launched else None)
                 self._busy = True
                 if batch:
-                    launched.append((batch, runner.launch([pixels for pixels, _ in batch])))
+                    launched.append((batch, runner.launch([job.pixels for job in batch])))
                 if len(launched) > 1 or (launched and launched[0][1].ready()):
                     batch, done = launched.popleft()
-                    for (_, future), result in zip(batch, runner.collect(done), strict=True):
+                    for job, result in zip(batch, runner.collect(done), strict=True):
                         self.tiles_encoded += 1
-                        loop.call_soon_threadsafe(_deliver, future, result)
+                        loop.call_soon_threadsafe(_deliver, job.result, result)
         except Exception as error:
             self._failure = error
 
@@ -82,7 +88,8 @@ class Batcher:
         with contextlib.suppress(queue.Empty):
             while not (waiting and self._queue.empty()):
                 waiting += self._queue.get(timeout=timeout_s)
-        waiting = [job for job in waiting if not job[1].done()]
+        waiting = [job for job in waiting if not job.result.done()]
+        waiting.sort(key=lambda job: job.turn)
         # Equal parts: nine tiles go as five and four, not as eight and one.
         size = math.ceil(len(waiting) / (math.ceil(len(waiting) / self._runner.max_tiles) or 1))
         batch, self._waiting = waiting[:size], waiting[size:]

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import hashlib
+import itertools
 import logging
 import time
 from collections.abc import AsyncGenerator
@@ -16,7 +17,7 @@ from chiasm.errors import ChiasmError, Code, internal, invalid
 from chiasm.limits import MAX_TILES
 from chiasm.models import TilePlan, Tiler
 from chiasm.models.tiling import SEPARATORS
-from chiasm_encoder.batcher import Batcher
+from chiasm_encoder.batcher import Batcher, Job
 from chiasm_encoder.cache import FeatureCache
 from chiasm_encoder.cutter import Cutter
 from chiasm_encoder.runner import Rows
@@ -71,6 +72,7 @@ class Encoder:
         self._claims: dict[_Key, _Claim] = {}
         self._decoding = asyncio.Semaphore(_MAX_DECODED_IMAGES)
         self._tasks: set[asyncio.Task[None]] = set()
+        self._turns = itertools.count()
         self._calls = 0
         self._waiting_bytes = 0
 
@@ -159,7 +161,7 @@ class Encoder:
             idle = len(self._claims) == len(wanted)
             try:
                 await asyncio.get_running_loop().run_in_executor(
-                    self._pool, self._cut, source, wanted, idle
+                    self._pool, self._cut, source, wanted, next(self._turns), idle
                 )
             except Exception as error:
                 if not isinstance(error, ChiasmError):
@@ -173,8 +175,8 @@ class Encoder:
                 return
             await asyncio.wait(results)
 
-    def _cut(self, source: Source, claims: dict[int, _Claim], early: bool) -> None:
+    def _cut(self, source: Source, claims: dict[int, _Claim], turn: int, early: bool) -> None:
         for lot in self._cutter.cut(source.data, source.header, source.plan, list(claims), early):
             for tile in lot:
                 claims[tile].decoded_at = time.monotonic()
-            self.batcher.submit([(pixels, claims[tile].result) for tile, pixels in lot.items()])
+            self.batcher.submit([Job(lot[tile], claims[tile].result, turn) for tile in lot])

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from chiasm.errors import FatalError
-from chiasm_encoder.batcher import Batcher
+from chiasm_encoder.batcher import Batcher, Job
 
 
 class Runner:
@@ -28,11 +28,11 @@ class Runner:
         return [tile.upper() for tile in launched.tiles]
 
 
-async def encode(runner, images, cancelled=""):
+async def encode(runner, images, cancelled="", turns=None):
     batcher, loop = Batcher(runner, stall_timeout_s=1), asyncio.get_running_loop()
     futures = {tile: loop.create_future() for image in images for tile in image}
-    for image in images:
-        batcher.submit([(tile, futures[tile]) for tile in image])
+    for image, turn in zip(images, turns or range(len(images)), strict=True):
+        batcher.submit([Job(tile, futures[tile], turn) for tile in image])
     for tile in cancelled:
         futures.pop(tile).cancel()
     results = asyncio.gather(*futures.values())
@@ -47,15 +47,21 @@ def test_tiles_of_different_images_share_equal_batches():
     assert ["".join(batch) for batch in runner.batches] == ["acdef", "ghij"]
 
 
+def test_an_image_that_was_asked_for_first_goes_first_though_it_was_decoded_later():
+    runner = Runner()
+    assert asyncio.run(encode(runner, ["ab", "vwxyz", "cde"], turns=[0, 1, 0])) == "ABVWXYZCDE"
+    assert ["".join(batch) for batch in runner.batches] == ["abcde", "vwxyz"]
+
+
 def test_tiles_that_come_during_a_batch_are_launched_behind_it():
     async def run():
         runner, loop = Runner(ready_after=2), asyncio.get_running_loop()
         batcher, futures = Batcher(runner, 10), [loop.create_future() for _ in "ab"]
         running = asyncio.ensure_future(batcher.run())
-        batcher.submit([("a", futures[0])])
+        batcher.submit([Job("a", futures[0])])
         await asyncio.sleep(0.1)
         assert not futures[0].done()
-        batcher.submit([("b", futures[1])])
+        batcher.submit([Job("b", futures[1])])
         assert await asyncio.gather(*futures) == ["A", "B"]
         running.cancel()
 

@@ -295,11 +295,34 @@ def test_a_prompt_alone_takes_one_step_while_its_rows_arrive_and_one_after():
     assert list(counts_as_rows_arrive(world, 5)) == [None, [12], None, None, [20]]
 
 
-def test_rows_join_a_step_that_runs_anyway():
-    world = World(budget=Budget(8, 4, 64, 64, least_tokens=99, stride=4))
+def beside_an_answer(tiles):
+    world = World(budget=Budget(8, 4, 64, 24, least_tokens=99, stride=4))
     world.add([2, 2, 2], 9)
-    world.add([1, (0, 3 * PAGE_ROWS), 1], 1)
-    assert list(counts_as_rows_arrive(world, 3)) == [[3, 5], [1, 7], [1, 8]]
+    world.add([1, (0, tiles * PAGE_ROWS), 1], 1)
+    return world
+
+
+def test_rows_join_a_step_that_runs_anyway():
+    assert list(counts_as_rows_arrive(beside_an_answer(3), 1)) == [[3, 5]]
+
+
+@pytest.mark.parametrize(
+    "tiles, counts", [(3, [[3, 5], None, [1, 15]]), (9, [[3, 5], None, None, [1, 19]])]
+)
+def test_the_step_behind_a_chunk_waits_until_it_is_full_or_ends_the_prompt(tiles, counts):
+    assert list(counts_as_rows_arrive(beside_an_answer(tiles), len(counts))) == counts
+
+
+def test_rows_that_stop_coming_halfway_hold_back_one_plan_and_no_token():
+    world = beside_an_answer(3)
+    world.admit()
+    world.deliver()
+    launched = []
+    for _ in range(5):
+        world.turn()
+        launched.append(world.launched and [chunk.count for chunk in world.launched[0].chunks])
+    assert launched == [[3, 5], None, [1], [1], [1]]  # the two rows left are under a stride
+    world.run()
 
 
 @pytest.mark.parametrize(

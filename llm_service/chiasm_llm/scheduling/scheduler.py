@@ -94,14 +94,17 @@ class Scheduler:
         used, most = decodes, budget.tokens_while_decoding if work else budget.tokens
         if work and len(prefilling) == 1 and not self._waiting:
             most -= budget.slack
+        growing = False
         for request in prefilling:
             if used >= most or len(work) - decodes == budget.prefills:
                 break
             count, more_coming = request.computable(most - used)
+            growing |= more_coming and self._in_newest_step(request)
             if count := self._worth_starting(count, used) if more_coming else count:
                 work.append((request, count))
                 used += count
-        if not work:
+        # A step launched early would leave out the rows that arrive during the one before it.
+        if not work or (growing and decodes and used < most - budget.stride):
             return None
 
         step, self._copies, row = Step(self._copies), {}, 0
@@ -144,6 +147,10 @@ class Scheduler:
         if budget.patient or alone_too_soon:
             return 0
         return max(0, count - (used + count) % budget.stride)
+
+    def _in_newest_step(self, request: Request) -> bool:
+        step = self._newest_step
+        return step is not None and any(chunk.request is request for chunk in reversed(step.chunks))
 
     def _reserve(self, request: Request) -> bool:
         """Holds the cached prefix, and new blocks for all the other known tokens."""
