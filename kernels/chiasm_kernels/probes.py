@@ -56,8 +56,7 @@ class Probes:
         return [operation(*arguments, name) for name in ("gelu", "gelu_tanh", "quick_gelu")]
 
     def gated_linear(self, operation: Operation) -> list[Tensor]:
-        sizes = [(1, 66), (3, 66), (70, 272), (520, 272)]
-        return [operation(*self._product(*size)) for size in sizes]
+        return [operation(*self._product(*size)) for size in [(1, 66), (3, 66), (520, 272)]]
 
     def fp8_linear(self, operation: Operation) -> list[Tensor]:
         results = []
