@@ -22,6 +22,7 @@ from chiasm.process import first_to_end
 from chiasm.replicas import PROBE_TIMEOUT_S, Replica, Replicas
 from chiasm.tls import Tls
 from chiasm.v1 import llm_pb2, llm_pb2_grpc
+from chiasm_gateway.pacing import Pacer
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,7 @@ class LlmClient:
     def __init__(self, targets: str, identity: Identity, tls: Tls | None = None) -> None:
         self.replicas = Replicas("LLM service", targets, identity, _probe, tls)
         self._streams: dict[Replica[LlmInfo], _Stream] = {}
+        self._pacer = Pacer()
         self._closed: ChiasmError | None = None
 
     def limits(self) -> LlmInfo:
@@ -116,7 +118,7 @@ class LlmClient:
     def _stream(self, replica: Replica[LlmInfo]) -> "_Stream":
         if replica not in self._streams or self._streams[replica].ended:
             self._streams = {r: s for r, s in self._streams.items() if not s.ended}
-            self._streams[replica] = _Stream(replica, self.replicas)
+            self._streams[replica] = _Stream(replica, self.replicas, self._pacer)
         return self._streams[replica]
 
 
@@ -139,8 +141,11 @@ class _Inbox:
 
 
 class _Stream:
-    def __init__(self, replica: Replica[LlmInfo], replicas: Replicas[LlmInfo]) -> None:
+    def __init__(
+        self, replica: Replica[LlmInfo], replicas: Replicas[LlmInfo], pacer: Pacer
+    ) -> None:
         self.ended = False
+        self._pacer = pacer
         self._call = llm_pb2_grpc.LlmServiceStub(replica.channel).Generate()
         self._inboxes: dict[int, _Inbox] = {}
         self._ids = itertools.count()
@@ -219,6 +224,7 @@ class _Stream:
 
     async def _read(self) -> None:
         async for response in self._call:
+            paced = []
             for update in response.updates:
                 if (inbox := self._inboxes.get(update.request_id)) is None:
                     continue
@@ -228,7 +234,12 @@ class _Stream:
                     inbox.tokens.append(_token(update))
                 if inbox.error or update.finish_reason:
                     del self._inboxes[update.request_id]
-                inbox.arrived.set()
+                # An answer's first token and its end never wait.
+                if inbox.error or update.finish_reason or inbox.tokens[-1].prefill:
+                    inbox.arrived.set()
+                else:
+                    paced.append(inbox.arrived)
+            self._pacer.set_soon(paced)
 
 
 def _submit(generation: Generation) -> llm_pb2.Submit:
