@@ -105,7 +105,10 @@ def logits(x: Tensor, weight: Tensor) -> Tensor:
         return matvec(x, weight, dtype=torch.float32)
     if not x.is_cuda or x.dtype == torch.float32:
         return F.linear(x, weight).float()
-    # cuBLAS takes twice as long over a vocabulary that is not a multiple of 8.
-    parts = weight.tensor_split([len(weight) // 8 * 8])
-    logits = [torch.mm(x, part.T, out_dtype=torch.float32) for part in parts if len(part)]
-    return logits[0] if len(logits) == 1 else torch.cat(logits, 1)
+    # cuBLAS takes twice as long over a vocabulary that is not a multiple of 8, or unaligned rows.
+    vocab, cut = len(weight), [len(weight) // 8 * 8]
+    out = x.new_empty(len(x), vocab + -vocab % 32, dtype=torch.float32)[:, :vocab]
+    for part, columns in zip(weight.tensor_split(cut), out.tensor_split(cut, 1), strict=True):
+        if len(part):
+            torch.mm(x, part.T, out_dtype=torch.float32, out=columns)
+    return out

@@ -74,10 +74,10 @@ def _draw(row, cut, peak, coolness, min_p, key, VOCAB: tl.constexpr, BLOCK: tl.c
     return _first_best(best, best_ids, VOCAB), tl.sum(mass)
 
 
-@triton.jit
-def _sample(tokens, logits, settings, keys, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["stride"])
+def _sample(tokens, logits, stride, settings, keys, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     index = tl.program_id(0)
-    row = logits + index.to(tl.int64) * VOCAB
+    row = logits + index.to(tl.int64) * stride
     best, best_ids = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
     lowest = tl.full((BLOCK,), float("inf"), tl.float32)
     for start in range(0, VOCAB, BLOCK):
@@ -110,9 +110,12 @@ def _sample(tokens, logits, settings, keys, VOCAB: tl.constexpr, BLOCK: tl.const
 
 
 def sample(logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
-    assert logits.is_contiguous()
+    assert logits.stride(1) == 1
     rows, vocab = logits.shape
     tokens = logits.new_empty(rows, dtype=torch.int32)
     block = min(8192, triton.next_power_of_2(vocab))
-    _sample[(rows,)](tokens, logits, settings, keys, vocab, block, num_warps=max(1, block // 512))
+    _sample[(rows,)](
+        tokens, logits, logits.stride(0), settings, keys, vocab, block,
+        num_warps=max(1, block // 512),
+    )  # fmt: skip
     return tokens

@@ -26,7 +26,10 @@ def apply_penalties(step: Step, logits: Tensor) -> None:
             if request.sampling.repetition_penalty != 1:
                 factors.append((row, (request.tokens[:], request.sampling.repetition_penalty)))
             terms += ((row, term) for term in _terms(request))
-    flat = logits.view(-1)
+    if not factors and not terms:
+        return
+    # There may be gaps between the rows.
+    flat = logits.as_strided([(len(logits) - 1) * logits.stride(0) + logits.shape[1]], [1])
     if factors:
         at, factor = _gather(factors, logits)
         # A repeated token is written several times, with the same value.
@@ -52,7 +55,7 @@ def _terms(request: Request) -> Iterator[_Update]:
 
 
 def _gather(updates: list[tuple[int, _Update]], logits: Tensor) -> tuple[Tensor, Tensor]:
-    at = [row * logits.shape[1] + np.asarray(ids, np.int64) for row, (ids, _) in updates]
+    at = [row * logits.stride(0) + np.asarray(ids, np.int64) for row, (ids, _) in updates]
     values = [
         np.broadcast_to(np.asarray(value, np.float32), where.shape)
         for where, (_, (_, value)) in zip(at, updates, strict=True)
