@@ -6,6 +6,7 @@ grid can be fixed in a CUDA graph while the batch changes.
 """
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -14,8 +15,8 @@ import torch
 BLOCK_TOKENS = 64
 PREFILL_TILE_TOKENS = 64
 MAX_SPLITS = 64
-# Decode attention is split into about this many programs: eight for each multiprocessor.
-_DECODE_PROGRAMS = 1056
+# Of decode attention, this many run at once: four on each of an H200's multiprocessors.
+_DECODE_PROGRAMS = 528
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +51,7 @@ class PagingTables:
 
 
 def most_splits(decodes: int, kv_heads: int) -> int:
-    return min(decodes * MAX_SPLITS, decodes + _target_splits(kv_heads))
+    return min(decodes * MAX_SPLITS, decodes + 2 * _wave(kv_heads))
 
 
 def most_tiles(tokens: int, sequences: int) -> int:
@@ -63,22 +64,20 @@ def plan_attention(
     """Each sequence is (tokens cached, tokens new, block table), with the one-token ones first."""
     tables = PagingTables()
     decodes: list[tuple[int, int, int]] = []
-    tiles, row, decode_blocks = [], 0, 0
+    tiles, row = [], 0
     for start, count, blocks in sequences:
         table, used = len(tables.blocks), -(-(start + count) // BLOCK_TOKENS)
         tables.blocks.extend(blocks[:used])
         if count == 1:
             assert row == len(decodes), "one-token sequences come first"
             decodes.append((start + 1, table, used))
-            decode_blocks += used
         else:
             for done in range(0, count, PREFILL_TILE_TOKENS):
                 tokens = min(PREFILL_TILE_TOKENS, count - done)
                 tiles.append((row + done, table, start + done, tokens))
         row += count
 
-    # Splits of one size keep a long sequence from finishing after all the short ones.
-    split_blocks = -(-decode_blocks // _target_splits(kv_heads))
+    split_blocks = _split_blocks([used for _, _, used in decodes], _wave(kv_heads))
     for row, (length, table, used) in enumerate(decodes):
         stride = -(-used // min(MAX_SPLITS, -(-used // split_blocks))) * BLOCK_TOKENS
         tables.decodes += (length, table, len(tables.splits) // 4, -(-length // stride))
@@ -90,5 +89,23 @@ def plan_attention(
     return tables
 
 
-def _target_splits(kv_heads: int) -> int:
+def _split_blocks(lengths: list[int], wave: int) -> int:
+    """The most blocks in a split. One limit for all keeps a long sequence from ending last.
+
+    A few splits more than a wave would run after all the rest, so they may grow by half to fit.
+    """
+
+    def splits(size: int) -> int:
+        return sum(-(-length // size) for length in lengths)
+
+    for room in (wave, 2 * wave):
+        even = -(-sum(lengths) // room)
+        sizes = range(even, even + even // 2 + 1)
+        if splits(sizes[-1]) <= room:
+            return sizes[bisect_left(sizes, -room, key=lambda size: -splits(size))]
+    return even
+
+
+def _wave(kv_heads: int) -> int:
+    """How many splits run at once."""
     return max(1, _DECODE_PROGRAMS // kv_heads)

@@ -56,7 +56,10 @@ class Probes:
         return [operation(*arguments, name) for name in ("gelu", "gelu_tanh", "quick_gelu")]
 
     def gated_linear(self, operation: Operation) -> list[Tensor]:
-        return [operation(*self._product(*size)) for size in [(1, 66), (3, 66), (520, 272)]]
+        sizes = [(1, 66), (3, 66), (100, 272), (520, 272)]
+        if self.device.type == "cuda":
+            sizes.append((1100, 4096))  # more tiles than the card runs at once
+        return [operation(*self._product(*size)) for size in sizes]
 
     def fp8_linear(self, operation: Operation) -> list[Tensor]:
         results = []
@@ -101,7 +104,7 @@ class Probes:
         return [operation(*self._normal(0, 2, n, 3, 2, 64).unbind(2)) for n in (257, 193, 64)]
 
     def sample(self, operation: Operation) -> list[Tensor]:
-        logits = 2 * self._normal(0, 6, self.vocab).float()
+        logits = (2 * self._normal(0, 6, self.vocab + 3).float())[:, : self.vocab]
         logits[5, -1] = torch.nan
         settings = [(0, 0, 1, 0), (1, 0, 1, 0), (2, 5, 1, 0), (0.7, 40, 0.8, 0), (3, 0, 1, 0.3)]
         settings_tensor = torch.tensor([*settings, settings[1]], device=self.device)

@@ -11,7 +11,7 @@ from chiasm_kernels import BLOCK_TOKENS, Kernels, Probes, triton_ops, twins
 from chiasm_kernels.paging import most_splits, most_tiles, plan_attention
 from chiasm_kernels.probes import disagreement
 from chiasm_kernels.selection import check_kernel
-from chiasm_kernels.triton_ops.gated import fused_gated_linear
+from chiasm_kernels.triton_ops import gated
 from chiasm_kernels.triton_ops.tiles import attend_after_class_token
 from tests.support.pictures import picture
 
@@ -43,11 +43,32 @@ def test_attention_with_other_heads(name, heads, kv_heads, head_size):
     assert check_kernel(name, probes) is None
 
 
-def test_the_fused_gate_with_tiles_that_are_cut_off():
-    x, weight = torch.randn(530, 200) / 14, torch.randn(2 * 136, 200)
+def assert_fused_gate_equals_its_twin(tokens, outputs):
+    x, weight = torch.randn(tokens, 200) / 14, torch.randn(2 * outputs, 200)
     x, weight = x.to(DEVICE, torch.float16), weight.to(DEVICE, torch.float16)
-    fused = fused_gated_linear(x, weight)
+    fused = gated.fused_gated_linear(x, weight)
     assert disagreement([fused], [twins.gated_linear(x, weight)], torch.float16) is None
+
+
+# Of the ten tiles, the last wave has all the programs, too many to halve, half, and fewer.
+@pytest.mark.parametrize("programs", [5, 6, 4, 7, 32])
+def test_the_fused_gate_with_tiles_that_are_cut_off(programs, monkeypatch):
+    monkeypatch.setattr(gated, "hopper_multiprocessors", lambda _: programs)
+    assert_fused_gate_equals_its_twin(530, 200)
+
+
+@pytest.mark.parametrize("tokens", [96, 128])
+@pytest.mark.parametrize("strip", gated._STRIPS, ids=str)
+def test_the_fused_gate_in_each_strip(strip, tokens, monkeypatch):
+    monkeypatch.setattr(gated, "_strip", lambda *_: strip)
+    assert_fused_gate_equals_its_twin(tokens, 3 * sum(strip) - 8)
+
+
+@pytest.mark.parametrize(
+    "outputs, width", [(4864, 48), (9472, 80), (13824, 128), (18944, 144), (27648, 128)]
+)
+def test_strips_cover_the_outputs_in_the_fewest_waves(outputs, width):
+    assert sum(gated._strip(outputs, 132)) == width
 
 
 @pytest.mark.parametrize("tokens", [65, 257])
@@ -132,6 +153,30 @@ def test_tables_fit_the_room_that_graphs_keep_for_them(seed):
     assert len(tables.splits) // 4 <= most_splits(len(lengths), kv_heads)
     assert len(tables.tiles) // 4 <= most_tiles(sum(counts), len(counts))
     assert sum(tables.splits[3::4]) - sum(tables.splits[2::4]) == sum(lengths) + len(lengths)
+
+
+@pytest.mark.parametrize(
+    "lengths, splits",
+    [
+        ([2400], 38),
+        ([600, 760] * 64, 128),
+        ([2400] * 40, 120),
+        ([2400] * 80, 240),
+        ([300] * 300, 300),
+        ([16000] + [100] * 127, 190),
+    ],
+)
+def test_decode_splits_fill_whole_waves_of_132(lengths, splits):
+    tables = plan_attention([(length, 1, range(300)) for length in lengths], 4)
+    assert len(tables.splits) // 4 == splits
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("vocab", [5, 1024, 1026])
+def test_logits_of_a_batch_with_any_vocabulary(vocab):
+    x, weight = (torch.randn(rows, 64, device=DEVICE).bfloat16() for rows in (3, vocab))
+    expected = twins.logits(x.float(), weight.float())
+    assert disagreement([triton_ops.logits(x, weight)], [expected], torch.float32) is None
 
 
 def draw(ops, logits, settings, keys):

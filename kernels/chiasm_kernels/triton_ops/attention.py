@@ -88,7 +88,7 @@ def _prefill(
 
 @triton.jit
 def _decode_split(
-    parts, log_masses, queries, keys, values, blocks, splits, q_stride, scale,
+    out, parts, log_masses, queries, keys, values, blocks, decodes, splits, q_stride, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     BLOCK: tl.constexpr, PADDED_GROUP: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -97,6 +97,7 @@ def _decode_split(
     split = splits + 4 * index
     row, table = tl.load(split).to(tl.int64), blocks + tl.load(split + 1)
     start, stop = tl.load(split + 2), tl.load(split + 3)
+    is_whole = tl.load(decodes + 4 * row + 3) == 1
     await_inputs(CHAINED)
     if stop == 0:
         return
@@ -112,9 +113,13 @@ def _decode_split(
         total, mass, peak, q, stop - 1 + 0 * members, keys, values, table, start, stop,
         kv_head, scale, KV_HEADS, SIZE, PADDED, BLOCK, True,
     )  # fmt: skip
-    at = index * HEADS + heads
-    tl.store(parts + at[:, None] * SIZE + channels, total / mass[:, None], inside)
-    tl.store(log_masses + at, peak + tl.log2(mass), is_member)
+    result = total / mass[:, None]
+    if is_whole:
+        tl.store(out + (row * HEADS + heads[:, None]) * SIZE + channels, result, inside)
+    else:
+        at = index * HEADS + heads
+        tl.store(parts + at[:, None] * SIZE + channels, result, inside)
+        tl.store(log_masses + at, peak + tl.log2(mass), is_member)
 
 
 @triton.jit
@@ -127,7 +132,7 @@ def _merge_at_once(
     head, row = tl.program_id(0), tl.program_id(1)
     first, count = tl.load(decodes + 4 * row + 2), tl.load(decodes + 4 * row + 3)
     await_inputs(CHAINED)
-    if count == 0:
+    if count <= 1:
         return
     splits, channels = tl.arange(0, SPLITS), tl.arange(0, PADDED)
     at, real = (first + splits) * HEADS + head, splits < count
@@ -149,7 +154,7 @@ def _merge_in_turn(
     row, channels = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     first, count = tl.load(decodes + 4 * row + 2), tl.load(decodes + 4 * row + 3)
     await_inputs(CHAINED)
-    if count == 0:
+    if count <= 1:
         return
     inside = channels < HEADS * SIZE
     total, mass = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
@@ -183,10 +188,13 @@ def decode_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, ou
     (_, heads, size), kv_heads, splits = q.shape, keys.shape[1], len(paging.splits)
     parts = q.new_empty(splits, heads, size, dtype=torch.float32)
     log_masses = q.new_empty(splits, heads, dtype=torch.float32)
+    group = _padded(heads // kv_heads)
+    # Four programs then fit a multiprocessor. Larger tiles would spill.
+    registers = 128 if q.itemsize == 2 and size <= 128 and group == 16 else None
     _decode_split[kv_heads, splits](
-        parts, log_masses, q, keys, values, paging.blocks, paging.splits, q.stride(0), _scale(size),
-        heads, kv_heads, size, _padded(size), BLOCK_TOKENS, _padded(heads // kv_heads),
-        num_stages=2, **chained(q.device),
+        out, parts, log_masses, q, keys, values, paging.blocks, paging.decodes, paging.splits,
+        q.stride(0), _scale(size), heads, kv_heads, size, _padded(size), BLOCK_TOKENS, group,
+        num_stages=2, maxnreg=registers, **chained(q.device),
     )  # fmt: skip
     rows, arguments = len(paging.decodes), (out, parts, log_masses, paging.decodes, heads, size)
     if rows <= 8:
