@@ -55,14 +55,14 @@ def product(operation, outputs, inputs):
     return Case(operation, (x, weight), lambda: F.linear(x, weight), weight.nbytes)
 
 
-def gated_prefill():
-    x, weight = normal(2048, HIDDEN), normal(2 * MLP, HIDDEN) / 60
+def gated_batch(tokens):
+    x, weight = normal(tokens, HIDDEN), normal(2 * MLP, HIDDEN) / 60
 
     def builtin():
         gate, up = F.linear(x, weight).chunk(2, 1)
         return F.silu(gate) * up
 
-    return Case("gated_linear", (x, weight), builtin, flops=2 * len(x) * weight.numel())
+    return Case("gated_linear", (x, weight), builtin, weight.nbytes, 2 * tokens * weight.numel())
 
 
 def rope():
@@ -142,9 +142,11 @@ CASES = {
     f"silu_mul, {PROMPT} tokens": silu_mul,
     f"rope_and_store, {PROMPT} tokens": rope,
     "gated_linear, 1 token": lambda: product("gated_linear", 2 * MLP, HIDDEN),
-    "gated_linear, 2048 tokens": gated_prefill,
+    "gated_linear, 128 tokens": lambda: gated_batch(128),
+    "gated_linear, 2048 tokens": lambda: gated_batch(2048),
     "linear (down), 1 token": lambda: product("linear", HIDDEN, MLP),
     "logits, 1 token": lambda: product("logits", VOCAB, HIDDEN),
+    "decode_attention, 128 × 680": lambda: attention(128, 679, 1),
     "decode_attention, 64 × 2400": lambda: attention(64, 2399, 1),
     f"prefill_attention, {PROMPT}": lambda: attention(1, 0, PROMPT),
     "activated_linear, 8 tiles": tower_mlp,

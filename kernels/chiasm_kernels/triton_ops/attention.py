@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chiasm_kernels.paging import BLOCK_TOKENS, MAX_SPLITS, PREFILL_TILE_TOKENS, Paging
+from chiasm_kernels.triton_ops.cards import hopper_multiprocessors
 from chiasm_kernels.triton_ops.chaining import await_inputs, chained
 
 
@@ -189,8 +190,9 @@ def decode_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, ou
     parts = q.new_empty(splits, heads, size, dtype=torch.float32)
     log_masses = q.new_empty(splits, heads, dtype=torch.float32)
     group = _padded(heads // kv_heads)
-    # Four programs then fit a multiprocessor. Larger tiles would spill.
-    registers = 128 if q.itemsize == 2 and size <= 128 and group == 16 else None
+    # Four programs then fit a multiprocessor. Larger tiles, or older cards, would spill.
+    is_small = q.itemsize == 2 and size <= 128 and group == 16
+    registers = 128 if is_small and hopper_multiprocessors(q.device) else None
     _decode_split[kv_heads, splits](
         out, parts, log_masses, q, keys, values, paging.blocks, paging.decodes, paging.splits,
         q.stride(0), _scale(size), heads, kv_heads, size, _padded(size), BLOCK_TOKENS, group,

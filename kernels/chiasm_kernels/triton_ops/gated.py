@@ -5,12 +5,12 @@ It multiplies about as fast as cuBLAS, and saves writing and reading a result of
 
 import functools
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from chiasm_kernels.triton_ops.cards import hopper_multiprocessors
 from chiasm_kernels.triton_ops.chaining import await_inputs, chained
 
 _TOKENS, _OUTPUTS, _DEPTH = 128, 128, 64
@@ -128,11 +128,3 @@ def _strip(size_out: int, multiprocessors: int) -> tuple[int, int]:
         return -(-size_out // (sum(strip) * multiprocessors)) * (_TOKENS + 2 * sum(strip))
 
     return min(_STRIPS, key=rows_read)
-
-
-@functools.cache
-def hopper_multiprocessors(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 0
-    card = torch.cuda.get_device_properties(device)
-    return int(card.multi_processor_count) if card.major == 9 else 0

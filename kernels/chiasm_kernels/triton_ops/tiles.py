@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from chiasm_kernels import twins
-from chiasm_kernels.triton_ops.gated import hopper_multiprocessors
+from chiasm_kernels.triton_ops.cards import hopper_multiprocessors
 
 _QUERIES = 64
 
