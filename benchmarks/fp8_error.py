@@ -2,8 +2,8 @@
 
     python -m benchmarks.fp8_error
 
-It runs on the CPU, where the twins round as the GPU does, and compares with transformers in float32
-on the same tokens.
+It runs on the CPU, where the reference ops round as the GPU does, and compares with
+transformers in float32 on the same tokens.
 """
 
 import skimage.data

@@ -1,4 +1,4 @@
-"""Times each kernel against its twin and PyTorch's best built-in, at the InternVL3-8B sizes.
+"""Times each kernel against its reference op and PyTorch's built-in, at the InternVL3-8B sizes.
 
     python -m benchmarks.operations
 
@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.timing import graph_ms, replay_ms
-from chiasm_kernels import BLOCK_TOKENS, triton_ops, twins
-from chiasm_kernels.paging import plan_attention
+from chiasm_kernels import BLOCK_TOKENS, reference, triton_ops
+from chiasm_kernels.attention_metadata import plan_attention
 
 HIDDEN, MLP, HEADS, KV_HEADS, SIZE, VOCAB, PROMPT = 3584, 18944, 28, 4, 128, 151674, 2358
 COPIES = 6
@@ -111,7 +111,7 @@ def tower_mlp():
 def tower_attention():
     qkv = normal(8, 1025, 3, 16, 64).unbind(2)
     flops = 4 * qkv[0].numel() * 1025
-    return Case("tile_attention", qkv, lambda: twins.tile_attention(*qkv), flops=flops)
+    return Case("tile_attention", qkv, lambda: reference.tile_attention(*qkv), flops=flops)
 
 
 def sample(temperature, top_p):
@@ -172,8 +172,8 @@ def row(name, cases, bandwidth, rate):
             getattr(ops, case.operation)(*case.arguments)
 
     kernel_us = 1e3 * graph_ms(lambda: each(triton_ops)) / COPIES
-    # Some twins read on the host, so none is timed in a graph.
-    twin_us = 1e3 * replay_ms(lambda: each(twins), repeats=1) / COPIES
+    # Some reference ops read on the host, so none is timed in a graph.
+    twin_us = 1e3 * replay_ms(lambda: each(reference), repeats=1) / COPIES
     builtin = "none"
     if cases[0].builtin:
         builtin = f"{1e3 * graph_ms(lambda: [case.builtin() for case in cases]) / COPIES:.0f}"

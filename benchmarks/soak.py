@@ -28,7 +28,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from benchmarks import checkpoint
-from chiasm.ports import free_port
+from chiasm.transport.addresses import free_port
 
 TILE_PX = 56
 CLIENTS = 32

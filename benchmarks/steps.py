@@ -10,18 +10,18 @@ from functools import partial
 import torch
 
 from benchmarks.timing import kernel_table, replay_ms
-from chiasm.checkpoint import Checkpoint
-from chiasm.hardware import open_device
+from chiasm.device.hardware import open_device
+from chiasm.device.weights import Weights
 from chiasm.models import describe
-from chiasm.sharding import split_decoder
-from chiasm.weights import Weights
-from chiasm_encoder.runner import Runner as TowerRunner
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.planning.sharding import split_decoder
+from chiasm_encoder.runner import TowerRunner
 from chiasm_encoder.tower import Tower
 from chiasm_kernels import BLOCK_TOKENS, Kernels, Probes, select_kernels
-from chiasm_llm.rank.group import Group
+from chiasm_llm.rank.distributed.group import Group
 from chiasm_llm.rank.inputs import Header, Packer
-from chiasm_llm.rank.loader import load_decoder
-from chiasm_llm.rank.runner import Runner
+from chiasm_llm.rank.model.loader import load_decoder
+from chiasm_llm.rank.runner import ModelRunner
 from chiasm_llm.scheduling.budget import step_budget
 from chiasm_llm.scheduling.step import Chunk, Step
 
@@ -61,7 +61,7 @@ def main(model, fp8):
     shards, group = split_decoder(spec.decoder, 1), Group(0, ["cuda:0"], "")
     decoder = load_decoder(spec.decoder, weights, shards, group, kernels, fp8=fp8)
     packer = Packer(step_budget(256, on_gpu=True), spec.decoder.kv_heads, bucketed=True)
-    runner = Runner(decoder, packer, BLOCKS, lambda: None)
+    runner = ModelRunner(decoder, packer, BLOCKS, lambda: None)
     runner.cache.normal_()  # zeros would multiply faster than real keys do
     for name, spans in STEPS.items():
         plan = packer.pack(step_of(spans))

@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from chiasm.offline import (
+    from chiasm.lmdeploy_compat import (
         ChatTemplateConfig,
         GenerationConfig,
         Pipeline,
@@ -38,5 +38,5 @@ __all__ = [
 def __getattr__(name: str) -> object:
     """Every service imports this package, and none should pay for the pipeline."""
     if name in __all__:
-        return getattr(importlib.import_module("chiasm.offline"), name)
+        return getattr(importlib.import_module("chiasm.lmdeploy_compat"), name)
     raise AttributeError(f"module 'chiasm' has no attribute {name!r}")

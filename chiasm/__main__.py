@@ -1,3 +1,3 @@
-from chiasm.cli import main
+from chiasm.cli.main import main
 
 main()

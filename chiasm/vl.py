@@ -2,9 +2,9 @@
 
 from PIL import Image
 
-from chiasm import images
 from chiasm.client.pictures import Picture, read_picture
-from chiasm.errors import ChiasmError
+from chiasm.core import images
+from chiasm.core.errors import ChiasmError
 
 __all__ = ["load_image"]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from chiasm.client.gateway import Json
-from chiasm.errors import FatalError
+from chiasm.core.errors import FatalError
 
 Id = str | int
 

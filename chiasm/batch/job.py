@@ -18,17 +18,17 @@ from chiasm.client.connect import connect
 from chiasm.client.gateway import Gateway, Json, UnreachableError
 from chiasm.client.messages import inline, user_message, with_system
 from chiasm.client.pictures import is_url
-from chiasm.errors import ChiasmError, Code, FatalError, invalid
-from chiasm.launcher import Settings
+from chiasm.core.errors import ChiasmError, Code, FatalError, invalid
 from chiasm.options import GatewayOptions
 from chiasm.options.client import BatchOptions
+from chiasm.runtime.launcher import DeploymentSettings
 
 log = logging.getLogger(__name__)
 
 _SHOWN_ERRORS = 10
 
 
-class Job:
+class BatchJob:
     def __init__(self, source: Path, options: BatchOptions) -> None:
         self._source = source
         self._options = options
@@ -37,7 +37,7 @@ class Job:
         self._model = ""
         self._answers = self._errors = self._shown_errors = 0
 
-    def run(self, settings: Settings, api_key: str | None, path: Path) -> None:
+    def run(self, settings: DeploymentSettings, api_key: str | None, path: Path) -> None:
         """Everything that can refuse the job does so before a model loads."""
         self._in_flight = self._options.concurrency or in_flight_for(settings.llm.max_batch_size)
         if is_url(settings.model):
@@ -120,7 +120,7 @@ class Job:
 
 @dataclass(frozen=True)
 class _Request:
-    job: Job
+    job: BatchJob
     found: Input
 
     def body(self) -> Json:

@@ -15,7 +15,7 @@ from typing import BinaryIO, NamedTuple, Self
 
 from chiasm.batch.inputs import Id
 from chiasm.client.gateway import Json
-from chiasm.errors import FatalError
+from chiasm.core.errors import FatalError
 
 VERSION = 1
 

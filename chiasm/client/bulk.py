@@ -10,7 +10,7 @@ from functools import partial
 from typing import Protocol
 
 from chiasm.client.gateway import Gateway, Json, encode
-from chiasm.errors import ChiasmError, Code, FatalError, invalid
+from chiasm.core.errors import ChiasmError, Code, FatalError, invalid
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def in_flight_for(max_batch_size: int) -> int:
     return max_batch_size + max(8, max_batch_size // 2)
 
 
-class Request(Protocol):
+class BulkRequest(Protocol):
     def body(self) -> Json:
         """Runs in a thread, since it reads pictures."""
 
@@ -55,7 +55,7 @@ class Bulk:
         self._down = False
         self._answered_at = 0.0
 
-    async def run(self, requests: Iterable[Request]) -> None:
+    async def run(self, requests: Iterable[BulkRequest]) -> None:
         """Answers or fails each request once. Raises `FatalError` if no more can be answered."""
         waiting = iter(requests)
         try:
@@ -65,11 +65,11 @@ class Bulk:
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
-    async def _work(self, waiting: Iterator[Request]) -> None:
+    async def _work(self, waiting: Iterator[BulkRequest]) -> None:
         while await self._serve_next(waiting):
             pass
 
-    async def _serve_next(self, waiting: Iterator[Request]) -> bool:
+    async def _serve_next(self, waiting: Iterator[BulkRequest]) -> bool:
         async with self._readers:
             while not self._has_room.is_set():
                 await self._has_room.wait()
@@ -136,7 +136,7 @@ class Bulk:
         return FatalError(f"The server has taken no request for {self._wait_s:g} s: {error}")
 
 
-def _prepare(request: Request) -> bytes | ChiasmError:
+def _prepare(request: BulkRequest) -> bytes | ChiasmError:
     try:
         return encode(request.body())
     except ChiasmError as error:

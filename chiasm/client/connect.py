@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from chiasm.client.gateway import Gateway
 from chiasm.client.pictures import is_url
-from chiasm.launcher import PrivateDeployment, Settings
+from chiasm.runtime.launcher import DeploymentSettings, PrivateDeployment
 
 
 @contextlib.contextmanager
-def connect(settings: Settings, api_key: str | None) -> Iterator[Gateway]:
+def connect(settings: DeploymentSettings, api_key: str | None) -> Iterator[Gateway]:
     """Starts the services, unless the model is given as the URL of running ones."""
     timeout_s = settings.common.request_timeout
     if is_url(settings.model):

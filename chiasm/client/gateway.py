@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from chiasm.errors import HTTP_STATUS, ChiasmError, Code, FatalError, invalid
-from chiasm.limits import MAX_REQUEST_BYTES
+from chiasm.core.errors import HTTP_STATUS, ChiasmError, Code, FatalError, invalid
+from chiasm.core.limits import MAX_REQUEST_BYTES
 
 Json = dict[str, Any]
 

@@ -12,8 +12,8 @@ import httpx
 from PIL import Image
 
 from chiasm import __version__
-from chiasm.errors import ChiasmError, Code
-from chiasm.limits import MAX_REQUEST_BYTES
+from chiasm.core.errors import ChiasmError, Code
+from chiasm.core.limits import MAX_REQUEST_BYTES
 
 Picture = str | os.PathLike[str] | bytes | Image.Image
 

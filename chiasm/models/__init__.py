@@ -1,25 +1,17 @@
 """Model families. Each is one module that reads a checkpoint's configs into a `ModelSpec`."""
 
 import dataclasses
-from collections.abc import Callable
 
-from chiasm.checkpoint import Checkpoint
-from chiasm.errors import FatalError
-from chiasm.models import decoders, idefics3, internvl, internvl_chat, phi3_vision
+from chiasm.core.errors import FatalError
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.config import Config, UnsupportedError, require
+from chiasm.models.families import FAMILIES
 from chiasm.models.shapes import AWQ_GROUP
-from chiasm.models.spec import DecoderSpec, ModelSpec, VisionSpec
+from chiasm.models.spec import DecoderSpec, ModelSpec
 from chiasm.models.tiling import TilePlan, Tiler
+from chiasm.models.vision import VisionSpec
 
 __all__ = ["DecoderSpec", "ModelSpec", "TilePlan", "Tiler", "VisionSpec", "describe"]
-
-_FAMILIES: dict[str, Callable[[Checkpoint, Config], ModelSpec]] = {
-    "Idefics3ForConditionalGeneration": idefics3.describe,
-    "InternVLChatModel": internvl_chat.describe,
-    "InternVLForConditionalGeneration": internvl.describe,
-    "Phi3VForCausalLM": phi3_vision.describe,
-    **dict.fromkeys(decoders.MODEL_TYPES, decoders.describe),
-}
 
 
 def describe(checkpoint: Checkpoint) -> ModelSpec:
@@ -29,7 +21,7 @@ def describe(checkpoint: Checkpoint) -> ModelSpec:
     except UnsupportedError as error:
         raise FatalError(
             f"{checkpoint.name} uses {error}, which Chiasm does not support. It serves dense "
-            f"{', '.join(_FAMILIES)} models, unquantised or in 4-bit AWQ; see docs/models.md."
+            f"{', '.join(FAMILIES)} models, unquantised or in 4-bit AWQ; see docs/models.md."
         ) from None
     except KeyError as error:
         raise FatalError(f"The config.json of {checkpoint.name} lacks the key {error}.") from None
@@ -42,9 +34,9 @@ def _describe(checkpoint: Checkpoint, config: Config) -> ModelSpec:
     if any(map(language.get, ("num_experts", "num_local_experts", "n_routed_experts"))):
         raise UnsupportedError(f"a mixture of experts ({language.get('model_type')})")
     architecture = (config.get("architectures") or [None])[0]
-    if architecture not in _FAMILIES:
+    if architecture not in FAMILIES:
         raise UnsupportedError(f"the architecture {architecture}")
-    spec = _FAMILIES[architecture](checkpoint, config)
+    spec = FAMILIES[architecture](checkpoint, config)
     if quantization := language.get("quantization_config") or config.get("quantization_config"):
         return dataclasses.replace(spec, decoder=_quantized(spec.decoder, quantization))
     return spec

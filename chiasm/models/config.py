@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from chiasm.checkpoint import Checkpoint
-from chiasm.models.spec import Activation, Filter
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.vision import Activation, Filter
 
 Config = dict[str, Any]
 

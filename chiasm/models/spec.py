@@ -7,12 +7,8 @@ number. An optional part, such as a bias or a norm, exists exactly if its role i
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
 
-from chiasm.models.tiling import Tiler
-
-Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
-Filter = Literal["bilinear", "bicubic", "lanczos"]
+from chiasm.models.vision import VisionSpec
 
 
 @dataclass(frozen=True)
@@ -49,34 +45,6 @@ class DecoderSpec:
 
 
 @dataclass(frozen=True)
-class VisionSpec:
-    """A pre-norm vision transformer, a merge of neighbouring patches, and a projector."""
-
-    tiler: Tiler
-    resize_filter: Filter
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    tile_px: int
-    patch_px: int
-    hidden: int
-    layers: int
-    # The features are the output of this many layers.
-    used_layers: int
-    heads: int
-    mlp: int
-    rms_norm: bool
-    norm_eps: float
-    activation: Activation
-    # A square of `merge` patches a side becomes one feature row.
-    merge: int
-    tensors: Mapping[str, str]
-    # Whether a tile's squares are listed column by column.
-    by_column: bool = False
-    # Whether the thumbnail is bicubic without antialiasing or rounding, unlike any of Pillow's.
-    raw_thumbnail: bool = False
-
-
-@dataclass(frozen=True)
 class ModelSpec:
     decoder: DecoderSpec
     vision: VisionSpec | None
@@ -98,13 +66,13 @@ class ModelSpec:
     # Other spellings of tensor names, as (stored prefix, prefix in the maps).
     renames: tuple[tuple[str, str], ...] = ()
 
+    @property
+    def feature_width(self) -> int:
+        """The values in one feature row."""
+        return self.decoder.hidden
+
     def canonical_name(self, stored: str) -> str:
         for old, new in self.renames:
             if stored.startswith(old):
                 return new + stored.removeprefix(old)
         return stored
-
-
-def module(role: str, name: str, *, bias: bool = True) -> dict[str, str]:
-    """The entries of a tensor map for a linear layer or a norm."""
-    return {role: f"{name}.weight"} | ({f"{role}.bias": f"{name}.bias"} if bias else {})

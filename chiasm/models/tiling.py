@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from chiasm.core.generation import ImageLimits
+
 
 class Run(NamedTuple):
     """Consecutive feature rows of one tile."""
@@ -58,8 +60,8 @@ class Tiler(Protocol):
     @property
     def rows_per_tile(self) -> int: ...
 
-    def plan(self, width: int, height: int, max_tiles: int) -> TilePlan:
-        """`max_tiles` does not count the thumbnail; 0 means the checkpoint's default."""
+    def plan(self, width: int, height: int, limits: ImageLimits) -> TilePlan:
+        """`width` and `height` are those of the upright picture."""
         ...
 
     def layout(self, plan: TilePlan) -> tuple[str, list[int]]:

@@ -5,11 +5,13 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
+
+from chiasm.transport.replicas import Replicas
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +61,11 @@ class Metrics:
             return [metric]
 
         self._registry.register(_Collector(collect))
+
+    def watch_replicas(self, kind: str, replicas: Replicas[Any]) -> None:
+        self.watch(f"{kind}_up", "Replicas that take its calls.", lambda: len(replicas.up()))
+        self.watch(f"{kind}_known", "Those and the ones down.", replicas.known)
+        self.watch("retries_total", "Calls moved to another replica.", lambda: replicas.retries)
 
     async def render(self) -> bytes:
         own = list(self._registry.collect())  # on the event loop, which owns what is read

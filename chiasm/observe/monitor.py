@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from chiasm.http import HttpServer
 from chiasm.observe.metrics import CONTENT_TYPE, Metrics
+from chiasm.transport.http import HttpServer
 
 
 def monitor(metrics: Metrics, problem: Callable[[], str | None]) -> HttpServer:

@@ -10,19 +10,21 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from typing import TYPE_CHECKING, Literal
 
 from chiasm import __version__
-from chiasm.errors import HTTP_STATUS, ChiasmError, Code
+from chiasm.core.errors import HTTP_STATUS, ChiasmError, Code
 from chiasm.observe.metrics import Metrics
 from chiasm.observe.monitor import monitor
 from chiasm.observe.origin import Origin
 from chiasm.options import CommonOptions
-from chiasm.ports import listen_at
-from chiasm.process import MONITORS_VARIABLE, RESTARTS_VARIABLE
+from chiasm.transport.addresses import listen_at
 
 if TYPE_CHECKING:
     from chiasm.observe.tracing import Tracer
 
 log = logging.getLogger(__name__)
 
+# A supervisor tells a child how often it has restarted it, and whose metrics to add to its own.
+RESTARTS_VARIABLE = "_CHIASM_RESTARTS"
+MONITORS_VARIABLE = "_CHIASM_MONITORS"
 _FLUSH_S = 1.5
 
 Outcome = ChiasmError | Literal["ok", "cancelled"]

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -22,10 +22,14 @@ class Origin:
 
     @classmethod
     def of(cls, headers: Mapping[str, str]) -> "Origin":
-        """From HTTP headers or gRPC metadata. Without a usable id, the request gets a new one."""
+        """From HTTP headers. Without a usable id, the request gets a new one."""
         given = headers.get(REQUEST_ID, "")
         trace = {n: headers[n] for n in _TRACE_HEADERS if _is_trace_value(headers.get(n, ""))}
         return cls(given if _is_request_id(given) else secrets.token_hex(12), trace)
+
+    @classmethod
+    def of_metadata(cls, metadata: Iterable[tuple[str, str | bytes]] | None) -> "Origin":
+        return cls.of({key: value for key, value in metadata or () if isinstance(value, str)})
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from chiasm import __version__
-from chiasm.errors import FatalError
+from chiasm.core.errors import FatalError
 from chiasm.observe.origin import Origin
 
 _W3C = TraceContextTextMapPropagator()
@@ -26,14 +26,14 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
         self._tracer = self._provider.get_tracer("chiasm", __version__)
 
-    def start(self, name: str, origin: Origin) -> "Span":
-        return Span(self._tracer, name, origin)
+    def start(self, name: str, origin: Origin) -> "CallSpan":
+        return CallSpan(self._tracer, name, origin)
 
     def flush(self) -> None:
         self._provider.force_flush()
 
 
-class Span:
+class CallSpan:
     """Stages become child spans only at the end, so tracing adds nothing to a token's path."""
 
     def __init__(self, tracer: trace.Tracer, name: str, origin: Origin) -> None:

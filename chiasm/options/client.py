@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from chiasm.limits import MAX_TILES
+from chiasm.core.limits import MAX_TILES
 from chiasm.options.declaring import option, positive
 
 WAIT_S = 600.0

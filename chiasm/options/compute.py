@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated
 
-from chiasm.options.declaring import option, positive, share
+from chiasm.options.declaring import option, positive
 
 
 class DType(StrEnum):
@@ -12,10 +12,6 @@ class DType(StrEnum):
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
     FLOAT32 = "float32"
-
-
-class Quantization(StrEnum):
-    FP8 = "fp8"
 
 
 @dataclass(frozen=True)
@@ -34,60 +30,3 @@ class ComputeOptions:
         float,
         option("Compute", "Seconds without progress that count as a hang.", callback=positive),
     ] = 30.0
-
-
-@dataclass(frozen=True)
-class EncoderOptions:
-    encoder_device: Annotated[
-        str | None,
-        option("Encoder", "cpu, or cuda:N for each. Default: GPUs no rank uses, else rank 0's."),
-    ] = None
-    encoder_dtype: Annotated[DType | None, option("Encoder", "Default: as --dtype.")] = None
-    feature_cache_mib: Annotated[
-        int, option("Encoder", "Host memory for each encoder's feature cache.", min=0)
-    ] = 512
-
-
-@dataclass(frozen=True)
-class LlmOptions:
-    tp: Annotated[int, option("LLM", "Tensor-parallel ranks.", min=1)] = 1
-    quantization: Annotated[
-        Quantization | None, option("LLM", "Round the decoder's linear layers while loading.")
-    ] = None
-    session_len: Annotated[
-        int | None,
-        option("LLM", "The most tokens in a prompt and its answer. Default: the model's.", min=2),
-    ] = None
-    cache_max_entry_count: Annotated[
-        float,
-        option("LLM", "The KV cache's share of the memory that is left.", callback=share),
-    ] = 0.8
-    kv_cache_tokens: Annotated[
-        int | None,
-        option("LLM", "An exact KV cache size instead, rounded up to 64 tokens.", min=1),
-    ] = None
-    prefix_caching: Annotated[
-        bool, option("LLM", "Reuse the KV cache of prompts that begin alike.")
-    ] = True
-    max_batch_size: Annotated[
-        int, option("LLM", "The most requests that run at once.", min=1, max=1024)
-    ] = 256
-    max_queue_size: Annotated[
-        int, option("LLM", "How many more may wait. Further ones get 429.", min=0)
-    ] = 4096
-    queue_timeout: Annotated[
-        float,
-        option("LLM", "Seconds in which a request must leave the queue.", callback=positive),
-    ] = 600.0
-    feature_buffer_mib: Annotated[
-        int, option("LLM", "Host memory for features that await prefill.", min=1)
-    ] = 256
-    canary_interval: Annotated[
-        float,
-        option("LLM", "Seconds between checks that answers have not drifted.", callback=positive),
-    ] = 60.0
-
-
-@dataclass(frozen=True)
-class LauncherOptions:
-    encoders: Annotated[int, option("Encoder", "Encoder processes to start.", min=1)] = 1

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
-from chiasm.errors import FatalError
+from chiasm.core.errors import FatalError
 from chiasm.options.declaring import option, positive
-from chiasm.ports import http_url
+from chiasm.transport.addresses import http_url
 
 
 @dataclass(frozen=True)

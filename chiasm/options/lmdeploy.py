@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from chiasm.errors import FatalError
+from chiasm.core.errors import FatalError
 from chiasm.options.declaring import as_argument, flag
 
 _REASONS = {

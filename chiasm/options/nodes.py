@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from chiasm.errors import FatalError
+from chiasm.core.errors import FatalError
 from chiasm.options.declaring import option, positive
-from chiasm.ports import split_address
+from chiasm.transport.addresses import split_address
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """`chiasm-encoder`."""
 
-from chiasm.command import run_command
 from chiasm.options import CommonOptions, ComputeOptions, EncoderOptions, Listen, Model, Monitor
-from chiasm.process import become, run_service
+from chiasm.options.command import run_command
+from chiasm.runtime.process import run_service, set_up_process
 
 
 def encoder(
@@ -14,7 +14,7 @@ def encoder(
     monitor: Monitor = None,
 ) -> None:
     """Run one vision encoder."""
-    become("chiasm-encoder", common, one_heap=True)
+    set_up_process("chiasm-encoder", common, one_heap=True)
     from chiasm_encoder.service import serve  # imports torch, which --help does not need
 
     run_service(serve(model, listen, monitor, common, compute, own))

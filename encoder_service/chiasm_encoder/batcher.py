@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from chiasm.errors import ChiasmError, FatalError
-from chiasm_encoder.runner import Launched, Rows, Runner
+from chiasm.core.errors import ChiasmError, FatalError
+from chiasm_encoder.runner import Launched, Rows, TowerRunner
 
 _POLL_S = 0.0002
 
 
-class Job(NamedTuple):
+class EncodeTask(NamedTuple):
     pixels: Tensor
     result: "asyncio.Future[Rows | ChiasmError]"
     # The lowest goes first: prefill needs images in the order asked for, not in that of decoding.
@@ -26,16 +26,16 @@ class Job(NamedTuple):
 
 
 class Batcher:
-    def __init__(self, runner: Runner, stall_timeout_s: float) -> None:
+    def __init__(self, runner: TowerRunner, stall_timeout_s: float) -> None:
         self.tiles_encoded = 0
         self._runner = runner
         self._stall_timeout_s = stall_timeout_s
-        self._queue: queue.SimpleQueue[Sequence[Job]] = queue.SimpleQueue()
-        self._waiting: list[Job] = []
+        self._queue: queue.SimpleQueue[Sequence[EncodeTask]] = queue.SimpleQueue()
+        self._waiting: list[EncodeTask] = []
         self._busy = False
         self._failure: Exception | None = None
 
-    def submit(self, jobs: Sequence[Job]) -> None:
+    def submit(self, jobs: Sequence[EncodeTask]) -> None:
         """A job whose result is cancelled before its batch begins costs nothing.
 
         Any thread may call this.
@@ -44,7 +44,7 @@ class Batcher:
 
     def check_device(self) -> None:
         """Runs a blank tile, so that a sticky CUDA error from another thread ends the process."""
-        self.submit([Job(self._runner.blank, asyncio.get_running_loop().create_future())])
+        self.submit([EncodeTask(self._runner.blank, asyncio.get_running_loop().create_future())])
 
     async def run(self) -> None:
         """Raises if the device fails or hangs: its state is unknown, so the process must end."""
@@ -66,7 +66,7 @@ class Batcher:
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         """On a GPU the next batch is launched before the last one's rows are handed out."""
         runner = self._runner
-        launched: deque[tuple[list[Job], Launched]] = deque()
+        launched: deque[tuple[list[EncodeTask], Launched]] = deque()
         try:
             runner.attach()
             while True:
@@ -83,7 +83,7 @@ class Batcher:
         except Exception as error:
             self._failure = error
 
-    def _next_batch(self, timeout_s: float | None) -> list[Job]:
+    def _next_batch(self, timeout_s: float | None) -> list[EncodeTask]:
         waiting = self._waiting
         with contextlib.suppress(queue.Empty):
             while not (waiting and self._queue.empty()):

@@ -12,14 +12,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chiasm import images
-from chiasm.errors import ChiasmError, Code, internal, invalid
-from chiasm.limits import MAX_TILES
+from chiasm.core import images
+from chiasm.core.errors import ChiasmError, Code, internal, invalid
+from chiasm.core.generation import ImageLimits
+from chiasm.core.limits import MAX_TILES
 from chiasm.models import TilePlan, Tiler
 from chiasm.models.tiling import SEPARATORS
-from chiasm_encoder.batcher import Batcher, Job
+from chiasm_encoder.batcher import Batcher, EncodeTask
 from chiasm_encoder.cache import FeatureCache
-from chiasm_encoder.cutter import Cutter
+from chiasm_encoder.preprocessor import Preprocessor
 from chiasm_encoder.runner import Rows
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class Encoder:
         self,
         tiler: Tiler,
         separators: Rows,
-        cutter: Cutter,
+        preprocessor: Preprocessor,
         batcher: Batcher,
         cache: FeatureCache,
         pool: Executor,
@@ -67,7 +68,7 @@ class Encoder:
         self.tiles_asked = self.tiles_cached = 0
         self._tiler = tiler
         self._separators = separators
-        self._cutter = cutter
+        self._preprocessor = preprocessor
         self._pool = pool
         self._claims: dict[_Key, _Claim] = {}
         self._decoding = asyncio.Semaphore(_MAX_DECODED_IMAGES)
@@ -90,7 +91,7 @@ class Encoder:
 
         def read() -> Source:
             header = images.read_header(data)
-            plan = self._tiler.plan(*header.size, max_tiles)
+            plan = self._tiler.plan(*header.size, ImageLimits(max_tiles))
             return Source(data, hashlib.sha256(data).digest(), header, plan)
 
         return read() if len(data) < _INLINE_HASH_BYTES else await asyncio.to_thread(read)
@@ -176,7 +177,9 @@ class Encoder:
             await asyncio.wait(results)
 
     def _cut(self, source: Source, claims: dict[int, _Claim], turn: int, early: bool) -> None:
-        for lot in self._cutter.cut(source.data, source.header, source.plan, list(claims), early):
+        for lot in self._preprocessor.cut(
+            source.data, source.header, source.plan, list(claims), early
+        ):
             for tile in lot:
                 claims[tile].decoded_at = time.monotonic()
-            self.batcher.submit([Job(lot[tile], claims[tile].result, turn) for tile in lot])
+            self.batcher.submit([EncodeTask(lot[tile], claims[tile].result, turn) for tile in lot])

@@ -9,9 +9,9 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from chiasm.copier import Copier
-from chiasm.errors import ChiasmError, Code, FatalError
-from chiasm.hardware import open_device
+from chiasm.core.errors import ChiasmError, Code, FatalError
+from chiasm.device.copier import Copier
+from chiasm.device.hardware import open_device
 from chiasm_encoder.tower import Tower
 
 # One tile's feature rows, [rows, columns], in fp16 or fp32.
@@ -39,7 +39,7 @@ class Launched:
         return self.event is None or self.event.query()
 
 
-class Runner:
+class TowerRunner:
     """On a GPU, replays one CUDA graph for each batch size. Use it from one thread."""
 
     def __init__(self, tower: Tower, *, graphs: bool) -> None:

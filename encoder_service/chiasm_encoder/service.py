@@ -7,23 +7,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from chiasm import heap
-from chiasm.checkpoint import Checkpoint
-from chiasm.errors import FatalError
-from chiasm.hardware import choose_dtype, open_device, out_of_memory
+from chiasm.core.errors import FatalError
+from chiasm.device.hardware import choose_dtype, open_device, out_of_memory
+from chiasm.device.weights import Weights
 from chiasm.models import ModelSpec, describe
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.observe.metrics import Metrics
 from chiasm.observe.observer import observing
 from chiasm.options import CommonOptions, ComputeOptions, EncoderOptions
-from chiasm.placement import count_gpus, place
-from chiasm.rpc import Server
-from chiasm.tls import Tls
-from chiasm.weights import Weights
+from chiasm.options.tls import tls_between_services
+from chiasm.planning.placement import count_gpus, place
+from chiasm.runtime import heap
+from chiasm.transport.rpc import Server
 from chiasm_encoder.batcher import Batcher
 from chiasm_encoder.cache import FeatureCache
-from chiasm_encoder.cutter import Cutter
 from chiasm_encoder.encoder import Encoder
-from chiasm_encoder.runner import Runner
+from chiasm_encoder.preprocessor import Preprocessor
+from chiasm_encoder.runner import TowerRunner
 from chiasm_encoder.servicer import SERVICE, Servicer
 from chiasm_encoder.tower import Tower
 from chiasm_kernels import Probes, select_kernels
@@ -45,7 +45,7 @@ async def serve(
     async with observing("encoder", common, monitor) as observer:
         checkpoint = await asyncio.to_thread(Checkpoint.open, model, common.revision)
         spec = describe(checkpoint)
-        server = Server(SERVICE, listen, Tls.between_services(common))
+        server = Server(SERVICE, listen, tls_between_services(common))
         servicer = Servicer(server, spec.decoder.hidden, observer)
         observer.problem = lambda: server.problem
         await server.start()
@@ -90,7 +90,7 @@ def _load(
     try:
         weights = Weights(checkpoint, spec, device, dtype)
         tower = Tower(vision, spec.decoder.hidden, weights, kernels)
-        runner = Runner(tower, graphs=not compute.eager_mode)
+        runner = TowerRunner(tower, graphs=not compute.eager_mode)
     except torch.OutOfMemoryError:
         raise out_of_memory(
             "The vision tower", device, "Free that card, or choose another with --encoder-device."
@@ -105,7 +105,7 @@ def _load(
     return Encoder(
         vision.tiler,
         (narrow if narrow.isfinite().all() else separators).numpy(),
-        Cutter(vision, device, kernels),
+        Preprocessor(vision, device, kernels),
         Batcher(runner, compute.stall_timeout),
         FeatureCache(own.feature_cache_mib << 20),
         pool,

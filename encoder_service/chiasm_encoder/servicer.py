@@ -7,11 +7,12 @@ from typing import Any
 
 import grpc
 
-from chiasm import splicing, wire
-from chiasm.checkpoint import Identity
-from chiasm.errors import ChiasmError, internal
+from chiasm.core.errors import ChiasmError, internal
+from chiasm.models.checkpoint import Identity
 from chiasm.observe.observer import Call, Observer, Outcome
-from chiasm.rpc import Server
+from chiasm.observe.origin import Origin
+from chiasm.transport import codec, splicing
+from chiasm.transport.rpc import Server
 from chiasm.v1 import common_pb2, encoder_pb2
 from chiasm_encoder.encoder import Encoder
 from chiasm_encoder.runner import Rows
@@ -56,9 +57,9 @@ class Servicer:
         self, request: encoder_pb2.EncoderServiceInfoRequest, context: _Context
     ) -> encoder_pb2.EncoderServiceInfoResponse:
         if refusal := self._server.refusal():
-            await wire.abort(context, refusal)
+            await codec.abort(context, refusal)
         return encoder_pb2.EncoderServiceInfoResponse(
-            model=wire.identity_to_message(self._identity),
+            model=codec.identity_to_message(self._identity),
             hidden_size=self._columns,
             calls=self._calls,
             tiles_encoded=self._encoder.batcher.tiles_encoded,
@@ -68,9 +69,9 @@ class Servicer:
 
     async def Encode(self, request: encoder_pb2.EncodeRequest, context: _Context) -> None:
         if refusal := self._server.refusal():
-            await wire.abort(context, refusal)
+            await codec.abort(context, refusal)
         self._calls += 1
-        call = Call(self._observer, "Encode", wire.origin_of(context.invocation_metadata()))
+        call = Call(self._observer, "Encode", Origin.of_metadata(context.invocation_metadata()))
         stages_s: dict[str, float] = {}
         outcome: Outcome = "cancelled"
         with call.origin.current():
@@ -87,7 +88,7 @@ class Servicer:
             finally:
                 call.end(outcome, stages_s)
         if isinstance(outcome, ChiasmError):
-            await wire.abort(context, outcome)
+            await codec.abort(context, outcome)
 
     async def _stream(
         self,
@@ -114,6 +115,6 @@ class Servicer:
 
 
 def _with_rows(response: encoder_pb2.EncodeResponse, rows: Rows) -> bytes:
-    data_type = wire.DATA_TYPES["float16" if rows.itemsize == 2 else "float32"]
+    data_type = codec.DATA_TYPES["float16" if rows.itemsize == 2 else "float32"]
     tensor = common_pb2.Tensor(data_type=data_type, rows=len(rows), columns=rows.shape[1])
     return splicing.write_response(response, tensor, rows.ravel().view("uint8").data)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from chiasm.device.weights import Weights, with_progress
 from chiasm.models import VisionSpec
-from chiasm.weights import Weights, with_progress
 from chiasm_kernels import Kernels
 
 Linear = Callable[[Tensor], Tensor]
@@ -78,11 +78,11 @@ class _Reader:
 
     def _linear(self, affine: Affine) -> Linear:
         ops = self.kernels
-        return partial(ops.linear, weight=ops.arrange(affine.weight), bias=affine.bias)
+        return partial(ops.linear, weight=ops.prepack(affine.weight), bias=affine.bias)
 
     def _activated(self, affine: Affine) -> Linear:
         ops, activation = self.kernels, self.spec.activation
-        weight = ops.arrange(affine.weight)
+        weight = ops.prepack(affine.weight)
         return partial(ops.activated_linear, weight=weight, bias=affine.bias, activation=activation)
 
     def _joined(self, *roles: str) -> Affine:

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from chiasm.command import run_command
 from chiasm.options import CommonOptions, GatewayOptions, Model, Monitor
-from chiasm.process import become, run_service
+from chiasm.options.command import run_command
+from chiasm.runtime.process import run_service, set_up_process
 
 
 def gateway(
@@ -20,7 +20,7 @@ def gateway(
     monitor: Monitor = None,
 ) -> None:
     """Run one gateway. It reads the model's config and tokenizer, and no weights."""
-    become("chiasm-gateway", common)
+    set_up_process("chiasm-gateway", common)
     # Requests are tokenized in threads already; a pool inside each call would only spin.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     from chiasm_gateway.service import serve  # --help need not wait for these

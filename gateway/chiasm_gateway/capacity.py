@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from chiasm.errors import ChiasmError, Code
+from chiasm.core.errors import ChiasmError, Code
 
 MAX_HELD_BYTES = 2 << 30
 MAX_PREPARING = 4096

@@ -6,11 +6,11 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from chiasm.checkpoint import Checkpoint
-from chiasm.errors import prompt_too_long
-from chiasm.generation import FinishReason, Generation, Prefill, Sampling, Token
+from chiasm.core.errors import prompt_too_long
+from chiasm.core.generation import FinishReason, Generation, Prefill, Sampling, Token
 from chiasm.models import ModelSpec
-from chiasm.tokenizer import load_tokenizer
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.tokenizer import load_tokenizer
 from chiasm_gateway.calls import CallDelta, CallReader
 from chiasm_gateway.detokenizer import Detokenizer
 from chiasm_gateway.llm_client import LlmClient

@@ -9,7 +9,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 import httpx
 
 from chiasm import __version__
-from chiasm.errors import FatalError
+from chiasm.core.errors import FatalError
 
 MAX_REDIRECTS = 5
 _CONNECT_TIMEOUT_S = 10.0

@@ -3,8 +3,8 @@
 import json
 import re
 
-from chiasm.errors import ChiasmError, Code, invalid
-from chiasm.limits import MAX_GRAMMAR_BYTES
+from chiasm.core.errors import ChiasmError, Code, invalid
+from chiasm.core.limits import MAX_GRAMMAR_BYTES
 from chiasm_gateway import calls
 from chiasm_gateway.schema import ChatRequest, Function, Json, Request, Tool
 

@@ -7,9 +7,9 @@ import time
 
 import PIL.Image
 
-from chiasm.errors import ChiasmError, Code, FatalError
-from chiasm.generation import Image
-from chiasm.replicas import RETRYABLE
+from chiasm.core.errors import ChiasmError, Code, FatalError
+from chiasm.core.generation import Image, ImageLimits
+from chiasm.transport.replicas import RETRYABLE
 from chiasm_gateway.chat import Chat, Settings
 from chiasm_gateway.prompt import Message
 
@@ -36,7 +36,7 @@ class Health:
         if self._chat.spec.vision:
             file = io.BytesIO()
             PIL.Image.linear_gradient("L").save(file, "JPEG")
-            parts.insert(0, Image(file.getvalue(), max_tiles=1))
+            parts.insert(0, Image(file.getvalue(), ImageLimits(max_tiles=1)))
         while self._untested:
             await asyncio.sleep(0.05)
             if self._backend_problem():

@@ -12,10 +12,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from chiasm.checkpoint import Checkpoint
-from chiasm.errors import ChiasmError, Code, FatalError, internal, invalid
-from chiasm.generation import Image, Sampling
-from chiasm.limits import MAX_CHOICES, MAX_IMAGES
+from chiasm.core.errors import ChiasmError, Code, FatalError, internal, invalid
+from chiasm.core.generation import Image, ImageLimits, Sampling
+from chiasm.core.limits import MAX_CHOICES, MAX_IMAGES
+from chiasm.models.checkpoint import Checkpoint
 from chiasm_gateway import schema
 from chiasm_gateway.capacity import Capacity, Hold
 from chiasm_gateway.chat import Chat, Delta, Settings
@@ -236,7 +236,10 @@ def _images(request: Request) -> list[ImageUrl]:
 
 def _message(message: ChatMessage, files: Iterator[bytes], max_tiles: int) -> Message:
     parts: list[str | Image] = [
-        Image(next(files), image.max_dynamic_patch or _DETAIL_TILES[image.detail] or max_tiles)
+        Image(
+            next(files),
+            ImageLimits(image.max_dynamic_patch or _DETAIL_TILES[image.detail] or max_tiles),
+        )
         if (image := part.image)
         else part.text or ""
         for part in message.content

@@ -4,7 +4,7 @@ import hashlib
 import hmac
 from collections.abc import Iterable
 
-from chiasm.errors import ChiasmError, Code
+from chiasm.core.errors import ChiasmError, Code
 
 
 class ApiKeys:

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 import grpc
 import msgspec
 
-from chiasm import wire
-from chiasm.checkpoint import Identity
-from chiasm.errors import ChiasmError, Code, internal
-from chiasm.generation import FinishReason, Generation, Logprobs, Prefill, Token
+from chiasm.core.errors import ChiasmError, Code, internal
+from chiasm.core.generation import FinishReason, Generation, Logprobs, Prefill, Token
+from chiasm.models.checkpoint import Identity
 from chiasm.observe.origin import onward_headers
-from chiasm.process import first_to_end
-from chiasm.replicas import PROBE_TIMEOUT_S, Replica, Replicas
-from chiasm.tls import Tls
+from chiasm.runtime.process import first_to_end
+from chiasm.transport import codec
+from chiasm.transport.replicas import PROBE_TIMEOUT_S, Replica, Replicas
+from chiasm.transport.tls import Tls
 from chiasm.v1 import llm_pb2, llm_pb2_grpc
 from chiasm_gateway.pacing import Pacer
 
@@ -52,7 +52,7 @@ async def _probe(channel: grpc.aio.Channel) -> LlmInfo:
     stub = llm_pb2_grpc.LlmServiceStub(channel)
     info = await stub.Info(llm_pb2.LlmServiceInfoRequest(), timeout=PROBE_TIMEOUT_S)
     return LlmInfo(
-        wire.identity_of_message(info.model),
+        codec.identity_of_message(info.model),
         info.max_model_len,
         info.max_model_len_reason,
         info.encoder_problem,
@@ -165,7 +165,9 @@ class _Stream:
         room = _PAYLOAD_BYTES
         for index, image in enumerate(generation.images):
             data = image.data[:room]
-            message.submit.images.add(data=data, size=len(image.data), max_tiles=image.max_tiles)
+            message.submit.images.add(
+                data=data, size=len(image.data), max_tiles=image.limits.max_tiles
+            )
             for start in range(len(data), len(image.data), _PAYLOAD_BYTES):
                 part = memoryview(image.data)[start : start + _PAYLOAD_BYTES]
                 self._payloads.append((request_id, index, part))
@@ -195,7 +197,7 @@ class _Stream:
         try:
             await first_to_end(self._read(), self._write())
         except grpc.aio.AioRpcError as failure:
-            problem = wire.error_of_call(failure).message
+            problem = codec.error_of_call(failure).message
             replicas.mark_down(replica, problem)
         except Exception as error:
             log.exception("the stream to %s failed", replica.address)
@@ -229,7 +231,7 @@ class _Stream:
                 if (inbox := self._inboxes.get(update.request_id)) is None:
                     continue
                 if update.HasField("error"):
-                    inbox.error = wire.error_of_message(update.error)
+                    inbox.error = codec.error_of_message(update.error)
                 else:
                     inbox.tokens.append(_token(update))
                 if inbox.error or update.finish_reason:

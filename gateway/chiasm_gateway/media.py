@@ -10,8 +10,8 @@ from urllib.parse import unquote
 
 import pybase64
 
-from chiasm.errors import ChiasmError, Code, FatalError
-from chiasm.limits import MAX_REQUEST_BYTES
+from chiasm.core.errors import ChiasmError, Code, FatalError
+from chiasm.core.limits import MAX_REQUEST_BYTES
 from chiasm.options import GatewayOptions
 from chiasm.options.gateway import listed
 from chiasm_gateway.capacity import Hold

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from chiasm import images
-from chiasm.errors import ChiasmError, Code, FatalError, invalid
-from chiasm.generation import Image, Span
-from chiasm.limits import MAX_TEXT_CHARACTERS
+from chiasm.core import images
+from chiasm.core.errors import ChiasmError, Code, FatalError, invalid
+from chiasm.core.generation import Image, Span
+from chiasm.core.limits import MAX_TEXT_CHARACTERS
 from chiasm.models import ModelSpec, TilePlan
-from chiasm.tokenizer import Tokenizer
+from chiasm.models.tokenizer import Tokenizer
 from chiasm_gateway import calls
 from chiasm_gateway.schema import Json
 from chiasm_gateway.template import ChatTemplate
@@ -166,7 +166,7 @@ class PromptBuilder:
             size = images.upright_size(picture.data)
         except ChiasmError as error:
             raise error.about_image(index) from None
-        return self._spec.vision.tiler.plan(*size, picture.max_tiles)
+        return self._spec.vision.tiler.plan(*size, picture.limits)
 
     def _lay_out(self, text: str, plans: list[TilePlan]) -> tuple[str, list[_Run]]:
         """Returns the text with one placeholder per span, and each span's rows."""

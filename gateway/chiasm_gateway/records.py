@@ -4,8 +4,8 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from chiasm.errors import ChiasmError
-from chiasm.generation import Prefill
+from chiasm.core.errors import ChiasmError
+from chiasm.core.generation import Prefill
 from chiasm.observe.metrics import Metrics
 from chiasm.observe.observer import Call, Observer, Outcome
 from chiasm.observe.origin import Origin
@@ -98,7 +98,7 @@ def publish_backends(metrics: Metrics, health: Health, llm: LlmClient, model_nam
         return total(lambda info: info.used_blocks) / (total(lambda info: info.total_blocks) or 1)
 
     metrics.watch("healthy", "1 while /health is 200.", lambda: not health.problem())
-    llm.replicas.publish(metrics, "llms")
+    metrics.watch_replicas("llms", llm.replicas)
     for name, meaning, read in [
         ("num_requests_waiting", "Requests queued.", lambda: total(lambda info: info.waiting)),
         ("num_requests_running", "Requests running.", lambda: total(lambda info: info.running)),

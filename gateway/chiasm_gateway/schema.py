@@ -12,8 +12,8 @@ from pydantic import (
     model_validator,
 )
 
-from chiasm.errors import invalid
-from chiasm.limits import MAX_BANNED_SEQUENCES, MAX_CHOICES, MAX_TILES, MAX_TOP_LOGPROBS
+from chiasm.core.errors import invalid
+from chiasm.core.limits import MAX_BANNED_SEQUENCES, MAX_CHOICES, MAX_TILES, MAX_TOP_LOGPROBS
 
 Json = dict[str, Any]
 

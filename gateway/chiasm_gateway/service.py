@@ -4,18 +4,19 @@ import asyncio
 import logging
 from ipaddress import ip_address
 
-from chiasm import heap
-from chiasm.checkpoint import Checkpoint
-from chiasm.errors import ChiasmError, Code, FatalError
-from chiasm.http import HttpServer
+from chiasm.core.errors import ChiasmError, Code, FatalError
 from chiasm.models import describe
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.observe.observer import Observer, observing
 from chiasm.options import CommonOptions, GatewayOptions
 from chiasm.options.gateway import listed
-from chiasm.ports import address, listen
-from chiasm.process import first_to_end
-from chiasm.rpc import Server
-from chiasm.tls import Tls
+from chiasm.options.tls import tls_between_services, tls_for_clients
+from chiasm.runtime import heap
+from chiasm.runtime.process import first_to_end
+from chiasm.transport.addresses import address, listen
+from chiasm.transport.http import HttpServer
+from chiasm.transport.rpc import Server
+from chiasm.transport.tls import Tls
 from chiasm_gateway.chat import Chat
 from chiasm_gateway.health import Health
 from chiasm_gateway.jobs import Jobs
@@ -45,12 +46,12 @@ async def serve(
 async def _serve(
     model: str, llm_targets: str, common: CommonOptions, own: GatewayOptions, observer: Observer
 ) -> None:
-    keys, tls, media = ApiKeys(own.read_api_keys()), Tls.for_clients(own), Media(own)
+    keys, tls, media = ApiKeys(own.read_api_keys()), tls_for_clients(own), Media(own)
     records = Records(observer)
     socket, rpc = listen(own.host, own.port), _grpc_server(own, KeyCheck(keys, records), tls)
     checkpoint = await asyncio.to_thread(Checkpoint.open, model, common.revision)
     identity = checkpoint.identity(weights=False)
-    llm = LlmClient(llm_targets, identity, Tls.between_services(common))
+    llm = LlmClient(llm_targets, identity, tls_between_services(common))
     chat = Chat(checkpoint, describe(checkpoint), llm, own.chat_template)
     jobs, health = Jobs(checkpoint, chat, media, own.model_name or model), Health(chat)
     publish_backends(observer.metrics, health, llm, jobs.model_name)

@@ -11,11 +11,11 @@ import grpc
 import msgspec
 from google.protobuf.message import DecodeError, Message
 
-from chiasm import wire
-from chiasm.checkpoint import Identity
-from chiasm.errors import ChiasmError, invalid
+from chiasm.core.errors import ChiasmError, invalid
+from chiasm.models.checkpoint import Identity
 from chiasm.observe.origin import REQUEST_ID, Origin
-from chiasm.rpc import Server
+from chiasm.transport import codec
+from chiasm.transport.rpc import Server
 from chiasm.v1 import chat_pb2
 from chiasm_gateway.chat import Delta, Usage
 from chiasm_gateway.jobs import Job, Jobs, bounded
@@ -47,7 +47,7 @@ class KeyCheck(grpc.aio.ServerInterceptor):
 
         async def refuse(requests: Any, context: Any) -> Any:
             self._records.refused("gRPC", await _identify(context), refusal)
-            await wire.abort(context, refusal)
+            await codec.abort(context, refusal)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 
@@ -79,8 +79,8 @@ class Servicer:
         try:
             limits = self._jobs.chat.llm.limits()
         except ChiasmError as error:
-            await wire.abort(context, error)
-        model = wire.identity_to_message(self._identity)
+            await codec.abort(context, error)
+        model = codec.identity_to_message(self._identity)
         model.name = self._jobs.model_name
         return chat_pb2.ChatServiceInfoResponse(model=model, max_model_len=limits.max_model_len)
 
@@ -96,7 +96,7 @@ class Servicer:
                         job = await self._jobs.prepare(ChatRequest, partial(_body, request), hold)
                         await self._stream(job, record, deadline, context)
         except ChiasmError as error:
-            await wire.abort(context, error)
+            await codec.abort(context, error)
 
     async def _stream(self, job: Job, record: Record, deadline: float, context: _Context) -> None:
         usage = record.prepared(job)
@@ -112,7 +112,7 @@ class Servicer:
 
 async def _identify(context: _Context) -> Origin:
     """Tells the client its request's id."""
-    origin = wire.origin_of(context.invocation_metadata())
+    origin = Origin.of_metadata(context.invocation_metadata())
     with contextlib.suppress(grpc.aio.InternalError):  # the client has left
         await context.send_initial_metadata(((REQUEST_ID, origin.request_id),))
     return origin

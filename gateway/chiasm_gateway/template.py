@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.sandbox
 
-from chiasm.checkpoint import Checkpoint
-from chiasm.errors import ChiasmError, FatalError, invalid
+from chiasm.core.errors import ChiasmError, FatalError, invalid
 from chiasm.models import ModelSpec
-from chiasm.tokenizer import named_token, opening
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.tokenizer import named_token, opening
 from chiasm_gateway.named_templates import NAMED_TEMPLATES, NamedTemplate
 
 _TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")

@@ -1,4 +1,4 @@
-"""Faster forms of some twins for a CPU, where PyTorch's calls cost as much as their arithmetic.
+"""Faster forms of some reference ops for a CPU, where call overhead rivals the arithmetic.
 
 What all layers of a step share is computed once, and remembered by the identity of the step's
 tensors. So those must be new objects in each step, as they are wherever no graph is captured.
@@ -11,19 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chiasm_kernels import twins
-from chiasm_kernels.paging import BLOCK_TOKENS, Paging
+from chiasm_kernels import reference
+from chiasm_kernels.attention_metadata import BLOCK_TOKENS, AttentionMetadata
 
 # Query tokens in one call. A mask hides the later ones from the earlier, but saves no work.
 _STRETCH_TOKENS = 256
 
 
-def arrange(weight: Tensor) -> Tensor:
+def prepack(weight: Tensor) -> Tensor:
     """oneDNN would make its blocks at every call, and MKL takes a few tokens faster by columns."""
     if _mkl_is_faster(weight.dtype):
         return weight.T.contiguous().T
-    arranged: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
-    return arranged
+    prepacked: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
+    return prepacked
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -46,15 +46,15 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    return twins.activate(linear(x, weight, bias), activation)
+    return reference.activate(linear(x, weight, bias), activation)
 
 
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return twins.silu_mul(linear(x, weight))
+    return reference.silu_mul(linear(x, weight))
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
-    """`weight` may also be the embedding, so it is not arranged, and MKL would be slow on it."""
+    """`weight` may also be the embedding, so it is not prepacked, and MKL would be slow on it."""
     return _onednn(x, weight, None).float()
 
 
@@ -71,7 +71,7 @@ def rope_and_store(
     _, kv_heads, _, size = keys.shape
     heads, rows = qkv.shape[1] - 2 * kv_heads, _cache_rows(slots, kv_heads)
     if rows is None or qk_norm is not None:
-        return twins.rope_and_store(qkv, positions, slots, angles, keys, values, qk_norm, eps)
+        return reference.rope_and_store(qkv, positions, slots, angles, keys, values, qk_norm, eps)
     cos, sin = _rotation(positions, angles)
     qk, v = qkv.split_with_sizes((heads + kv_heads, kv_heads), 1)
     qk = qk.float()
@@ -98,17 +98,21 @@ def _cache_rows(slots: Tensor, kv_heads: int) -> Tensor | None:
     return pages * BLOCK_TOKENS + column % BLOCK_TOKENS
 
 
-def decode_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, out: Tensor) -> None:
+def decode_attention(
+    q: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata, out: Tensor
+) -> None:
     _, kv_heads, _, size = keys.shape
-    for row, length, pages in _decodes(paging, kv_heads):
+    for row, length, pages in _decodes(metadata, kv_heads):
         k, v = _gather(keys, pages, length), _gather(values, pages, length)
         # The query heads of a group act as the query tokens of one head.
         attended = F.scaled_dot_product_attention(q[row].view(1, kv_heads, -1, size), k, v)
         out[row] = attended.reshape(-1, size)
 
 
-def prefill_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, out: Tensor) -> None:
-    for row, position, tokens, pages in _prefills(paging, keys.shape[1]):
+def prefill_attention(
+    q: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata, out: Tensor
+) -> None:
+    for row, position, tokens, pages in _prefills(metadata, keys.shape[1]):
         k, v = (_gather(cache, pages, position + tokens) for cache in (keys, values))
         for start in range(0, tokens, _STRETCH_TOKENS):
             stop = min(start + _STRETCH_TOKENS, tokens)
@@ -122,30 +126,30 @@ def prefill_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, o
 
 
 @lru_cache(maxsize=1)
-def _decodes(paging: Paging, kv_heads: int) -> list[tuple[int, int, Tensor]]:
+def _decodes(metadata: AttentionMetadata, kv_heads: int) -> list[tuple[int, int, Tensor]]:
     """(row, length, pages) of each one-token sequence."""
     return [
-        (row, length, _pages(paging, table, length, kv_heads))
-        for row, (length, table, _, _) in enumerate(paging.decodes.tolist())
+        (row, length, _pages(metadata, table, length, kv_heads))
+        for row, (length, table, _, _) in enumerate(metadata.decodes.tolist())
         if length
     ]
 
 
 @lru_cache(maxsize=1)
-def _prefills(paging: Paging, kv_heads: int) -> list[tuple[int, int, int, Tensor]]:
+def _prefills(metadata: AttentionMetadata, kv_heads: int) -> list[tuple[int, int, int, Tensor]]:
     """(row, position, tokens, pages) of each longer sequence, whose tiles are joined again."""
     joined: dict[int, list[int]] = {}
-    for row, table, position, tokens in sorted(paging.tiles.tolist()):
+    for row, table, position, tokens in sorted(metadata.tiles.tolist()):
         if tokens:
             joined.setdefault(table, [row, position, 0])[2] += tokens
     return [
-        (row, position, tokens, _pages(paging, table, position + tokens, kv_heads))
+        (row, position, tokens, _pages(metadata, table, position + tokens, kv_heads))
         for table, (row, position, tokens) in joined.items()
     ]
 
 
-def _pages(paging: Paging, table: int, length: int, kv_heads: int) -> Tensor:
-    blocks = paging.blocks[table : table + -(-length // BLOCK_TOKENS)].long()
+def _pages(metadata: AttentionMetadata, table: int, length: int, kv_heads: int) -> Tensor:
+    blocks = metadata.blocks[table : table + -(-length // BLOCK_TOKENS)].long()
     return (blocks * kv_heads + torch.arange(kv_heads)[:, None]).flatten()
 
 

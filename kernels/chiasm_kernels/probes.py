@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from chiasm_kernels.attention_metadata import BLOCK_TOKENS, AttentionMetadata, plan_attention
 from chiasm_kernels.fp8 import round_rows
 from chiasm_kernels.packing import GROUP, Packed
-from chiasm_kernels.paging import BLOCK_TOKENS, Paging, plan_attention
 
 Operation = Callable[..., Tensor]
 
@@ -116,14 +116,14 @@ class Probes:
 
     def _attention(self, operation: Operation, spans: list[tuple[int, int]]) -> list[Tensor]:
         keys, values = self._cache(1, 4 * len(spans)), self._cache(2, 4 * len(spans))
-        paging = self._paging(spans, keys, values)
+        metadata = self._paging(spans, keys, values)
         tokens = sum(count for _, count in spans)
         q = self._normal(0, tokens, self.heads + 2 * self.kv_heads, self.head_size)[:, : self.heads]
         out = q.new_full(q.shape, torch.nan)
-        operation(q, keys, values, paging, out)
+        operation(q, keys, values, metadata, out)
         return [out]
 
-    def _paging(self, spans: list[tuple[int, int]], *caches: Tensor) -> Paging:
+    def _paging(self, spans: list[tuple[int, int]], *caches: Tensor) -> AttentionMetadata:
         """Interleaves the sequences' blocks, and leaves NaN behind each one's last token."""
         sequences = []
         for index, (start, count) in enumerate(spans):

@@ -1,4 +1,4 @@
-"""Chooses between each kernel and its twin, by testing the kernel on this very device."""
+"""Chooses between each kernel and its reference op, by testing the kernel on this very device."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -6,44 +6,44 @@ from functools import partial
 
 from torch import Tensor
 
-from chiasm_kernels import cpu_ops, twins
+from chiasm_kernels import cpu_ops, reference
 from chiasm_kernels.probes import Operation, Probes, disagreement
 
 log = logging.getLogger(__name__)
 
-_ARRANGED = ("activated_linear", "gated_linear", "linear")
+_PREPACKED = ("activated_linear", "gated_linear", "linear")
 
 
 class Kernels:
-    """The implementation of each operation: the twin, until `select_kernels` replaces it."""
+    """The implementation of each operation: its reference, until `select_kernels` replaces it."""
 
-    arranges = False
+    prepacks = False
 
     def __init__(self) -> None:
-        self.activated_linear = twins.activated_linear
-        self.add_norm = twins.add_norm
-        self.decode_attention = twins.decode_attention
-        self.embed = twins.embed
-        self.fp8_linear = twins.fp8_linear
-        self.gated_linear = twins.gated_linear
-        self.linear = twins.linear
-        self.logits = twins.logits
-        self.packed_linear = twins.packed_linear
-        self.prefill_attention = twins.prefill_attention
-        self.resize = twins.resize
-        self.rope_and_store = twins.rope_and_store
-        self.sample = twins.sample
-        self.tile_attention = twins.tile_attention
+        self.activated_linear = reference.activated_linear
+        self.add_norm = reference.add_norm
+        self.decode_attention = reference.decode_attention
+        self.embed = reference.embed
+        self.fp8_linear = reference.fp8_linear
+        self.gated_linear = reference.gated_linear
+        self.linear = reference.linear
+        self.logits = reference.logits
+        self.packed_linear = reference.packed_linear
+        self.prefill_attention = reference.prefill_attention
+        self.resize = reference.resize
+        self.rope_and_store = reference.rope_and_store
+        self.sample = reference.sample
+        self.tile_attention = reference.tile_attention
 
-    def arrange(self, weight: Tensor) -> Tensor:
+    def prepack(self, weight: Tensor) -> Tensor:
         """Lays a matrix out for `linear` and its variants. Nothing else may read the result."""
-        return cpu_ops.arrange(weight) if self.arranges else weight
+        return cpu_ops.prepack(weight) if self.prepacks else weight
 
     @property
     def decoder_is_capturable(self) -> bool:
-        """These twins read their tables on the host, which a CUDA graph cannot do."""
+        """These reference ops read their tables on the host, which a CUDA graph cannot do."""
         names = ("decode_attention", "prefill_attention", "rope_and_store")
-        return all(getattr(self, name) is not getattr(twins, name) for name in names)
+        return all(getattr(self, name) is not getattr(reference, name) for name in names)
 
 
 def check_kernel(name: str, probes: Probes) -> str | None:
@@ -54,13 +54,13 @@ def check_kernel(name: str, probes: Probes) -> str | None:
 def check_cpu_op(name: str, probes: Probes) -> str | None:
     """The same for an operation of `cpu_ops`."""
     operation = getattr(cpu_ops, name)
-    if name in _ARRANGED:
-        return _check(name, probes, lambda: partial(_arranging, operation))
+    if name in _PREPACKED:
+        return _check(name, probes, lambda: partial(_prepacking, operation))
     return _check(name, probes, lambda: operation)
 
 
 def select_kernels(names: Sequence[str], probes: Probes) -> Kernels:
-    """Replaces each named twin for which this device has something faster that passes its probe."""
+    """Gives each named operation this device's fastest implementation that passes its probe."""
     kernels = Kernels()
     if probes.device.type != "cuda":
         _select_for_cpu(kernels, [name for name in names if name in vars(cpu_ops)], probes)
@@ -76,11 +76,11 @@ def select_kernels(names: Sequence[str], probes: Probes) -> Kernels:
 def _select_for_cpu(kernels: Kernels, names: list[str], probes: Probes) -> None:
     """oneDNN lacks some dtypes on some processors, which is no fault to warn of."""
     problems = {name: check_cpu_op(name, probes) for name in names}
-    arranging = [problems[name] for name in _ARRANGED if name in problems]
-    kernels.arranges = bool(arranging) and not any(arranging)
+    prepacking = [problems[name] for name in _PREPACKED if name in problems]
+    kernels.prepacks = bool(prepacking) and not any(prepacking)
     for name, problem in problems.items():
         if problem:
-            log.debug("%s falls back to its twin: %s", name, problem)
+            log.debug("%s falls back to its reference op: %s", name, problem)
         else:
             setattr(kernels, name, getattr(cpu_ops, name))
 
@@ -92,8 +92,8 @@ def _triton_kernel(name: str) -> Operation:
     return kernel
 
 
-def _arranging(operation: Operation, x: Tensor, weight: Tensor, *rest: object) -> Tensor:
-    return operation(x, cpu_ops.arrange(weight), *rest)
+def _prepacking(operation: Operation, x: Tensor, weight: Tensor, *rest: object) -> Tensor:
+    return operation(x, cpu_ops.prepack(weight), *rest)
 
 
 def _check(name: str, probes: Probes, find: Callable[[], Operation]) -> str | None:
@@ -103,5 +103,5 @@ def _check(name: str, probes: Probes, find: Callable[[], Operation]) -> str | No
     except Exception as error:  # no Triton, no C compiler, too little shared memory, ...
         lines = str(error).strip().splitlines() or [""]
         return f"{type(error).__name__}: {lines[-1]}"
-    difference = disagreement(actual, probe(getattr(twins, name)), probes.dtype)
-    return difference and f"it differs from its PyTorch twin by {difference}"
+    difference = disagreement(actual, probe(getattr(reference, name)), probes.dtype)
+    return difference and f"it differs from its PyTorch reference op by {difference}"

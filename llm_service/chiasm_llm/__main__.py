@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from chiasm.command import run_command
 from chiasm.options import (
     CommonOptions,
     ComputeOptions,
@@ -15,8 +14,9 @@ from chiasm.options import (
     Monitor,
     NodeOptions,
 )
+from chiasm.options.command import run_command
 from chiasm.options.declaring import option
-from chiasm.process import become, run_service
+from chiasm.runtime.process import run_service, set_up_process
 
 
 def llm(
@@ -40,11 +40,11 @@ def llm(
     ] = 0,
 ) -> None:
     """Run one replica of the language model with its ranks, or one node of it."""
-    become("chiasm-llm", common, one_heap=True)
-    from chiasm_llm.service import Encoders, Settings, serve  # --help need not wait for these
+    set_up_process("chiasm-llm", common, one_heap=True)
+    from chiasm_llm.service import Encoders, LlmSettings, serve  # --help need not wait for these
 
     sources = Encoders(encoder, wait_for_encoder, encoders, beside)
-    run_service(serve(Settings(model, listen, monitor, sources, common, compute, own, nodes)))
+    run_service(serve(LlmSettings(model, listen, monitor, sources, common, compute, own, nodes)))
 
 
 def main() -> None:

@@ -20,14 +20,14 @@ def create_arena(spec: ModelSpec, size_bytes: int) -> int:
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
-    page_bytes = 2 * _page_rows(spec) * spec.decoder.hidden
+    page_bytes = 2 * _page_rows(spec) * spec.feature_width
     os.ftruncate(descriptor, max(2, size_bytes // page_bytes) * page_bytes)
     return descriptor
 
 
 def map_arena(spec: ModelSpec, descriptor: int) -> Arena:
     memory = np.frombuffer(mmap.mmap(descriptor, 0), np.float16)
-    return memory.reshape(-1, _page_rows(spec), spec.decoder.hidden)
+    return memory.reshape(-1, _page_rows(spec), spec.feature_width)
 
 
 def _page_rows(spec: ModelSpec) -> int:

@@ -6,18 +6,19 @@ import time
 import torch
 import typer
 
-from chiasm.checkpoint import Checkpoint
-from chiasm.command import command
-from chiasm.errors import FatalError
-from chiasm.hardware import choose_dtype, free_bytes, open_device
-from chiasm.memory import encoder_bytes, plan_memory
+from chiasm.core.errors import FatalError
+from chiasm.device.hardware import choose_dtype, free_bytes, open_device
 from chiasm.models import describe
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.options import ComputeOptions, EncoderOptions, LlmOptions
-from chiasm.placement import place, place_encoders
-from chiasm.process import exiting
+from chiasm.options.command import command
+from chiasm.planning.encoder_memory import encoder_bytes
+from chiasm.planning.memory import plan_memory
+from chiasm.planning.placement import place, place_encoders
+from chiasm.runtime.process import exiting
 from chiasm_kernels import BLOCK_TOKENS, Kernels, Probes
 from chiasm_kernels.selection import check_kernel
-from chiasm_llm.rank.group import Group
+from chiasm_llm.rank.distributed.group import Group
 from chiasm_llm.rank.memory import cache_blocks, longest_request
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -32,14 +33,14 @@ def devices() -> None:
     nccl = ".".join(map(str, torch.cuda.nccl.version()))
     print(f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}, NCCL {nccl}")
     for index in range(count := torch.cuda.device_count()):
-        card, (free, total) = (
+        gpu, (free, total) = (
             torch.cuda.get_device_properties(index),
             torch.cuda.mem_get_info(index),
         )
         others = (other for other in range(count) if other != index)
         peers = [other for other in others if torch.cuda.can_device_access_peer(index, other)]
         print(
-            f"cuda:{index}: {card.name}, sm_{card.major}{card.minor}, {free / 2**30:.1f} of "
+            f"cuda:{index}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {free / 2**30:.1f} of "
             f"{total / 2**30:.1f} GiB free, direct access to {peers or 'no other card'}"
         )
 
@@ -59,10 +60,10 @@ def kernels(name: str, compute: ComputeOptions) -> None:
             problem = check_kernel(kernel, Probes(device, dtype))
             if problem and problem.startswith("InterpreterError"):  # Triton 3.6 with NumPy 2.4
                 problem = f"not checked, because Triton's interpreter failed ({problem})"
-            print(f"{kernel}: {problem or 'equals its twin'}")
+            print(f"{kernel}: {problem or 'equals its reference op'}")
             failed += bool(problem)
     if failed and device.type == "cuda":
-        raise FatalError(f"Serving would replace {failed} kernels by their slower twins.")
+        raise FatalError(f"Serving would replace {failed} kernels by their slower reference ops.")
 
 
 @app.command()
@@ -103,11 +104,11 @@ def fit(model: str, compute: ComputeOptions, llm: LlmOptions, encoder: EncoderOp
         print(f"encoder on {tower}: {needed / 2**30:.1f} GiB of {free / 2**30:.1f} free")
         if needed > free:
             raise FatalError("The encoder does not fit. Choose another --encoder-device.")
-    if any(card.spare_bytes <= 0 for card in plan.cards):
+    if any(gpu.spare_bytes <= 0 for gpu in plan.gpus):
         raise FatalError("The model does not fit. Raise --tp, or use a quantised checkpoint.")
     blocks = min(
-        cache_blocks(llm, card.spare_bytes, card.token_bytes, name)
-        for card, name in zip(plan.cards, ranks, strict=True)
+        cache_blocks(llm, gpu.spare_bytes, gpu.token_bytes, name)
+        for gpu, name in zip(plan.gpus, ranks, strict=True)
     )
     limit, reason = longest_request(llm, blocks, spec.decoder.max_positions)
     print(f"It fits, with about {blocks * BLOCK_TOKENS} tokens of KV cache.")

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from chiasm.generation import Sampling, Span, Token
+from chiasm.core.generation import Sampling, Span, Token
 from chiasm.options import CommonOptions, ComputeOptions, LlmOptions, NodeOptions
 
 

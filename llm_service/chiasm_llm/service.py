@@ -10,21 +10,21 @@ from pathlib import Path
 import msgspec
 
 from chiasm import __version__
-from chiasm.checkpoint import Checkpoint
-from chiasm.children import Children
-from chiasm.errors import FatalError
+from chiasm.core.errors import FatalError
 from chiasm.models import describe
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.observe.observer import Observer, observing
 from chiasm.options import CommonOptions, ComputeOptions, EncoderOptions, LlmOptions, NodeOptions
-from chiasm.placement import place_services
-from chiasm.rpc import Server
-from chiasm.tls import Tls
+from chiasm.options.tls import tls_between_services
+from chiasm.planning.placement import place_services
+from chiasm.runtime.children import Children
+from chiasm.transport.rpc import Server
 from chiasm_llm.front.encoder_client import EncoderClient
-from chiasm_llm.front.replica import Replica
+from chiasm_llm.front.replica import ReplicaServer
 from chiasm_llm.front.servicer import SERVICE, Servicer
 from chiasm_llm.messages import RankConfig
 from chiasm_llm.nodes.follower import follow
-from chiasm_llm.nodes.wire import Join
+from chiasm_llm.nodes.protocol import Join
 
 _CHECK_EVERY_S = 0.25
 
@@ -40,7 +40,7 @@ class Encoders:
 
 
 @dataclass(frozen=True)
-class Settings:
+class LlmSettings:
     model: str
     listen: str
     monitor: str | None
@@ -51,7 +51,7 @@ class Settings:
     nodes: NodeOptions
 
 
-async def serve(s: Settings) -> None:
+async def serve(s: LlmSettings) -> None:
     s.nodes.own_ranks(s.llm.tp)  # to fail before a download
     if s.encoders.count and s.encoders.targets:
         raise FatalError("Give either --encoder, for running encoders, or --encoders to start.")
@@ -68,16 +68,16 @@ async def serve(s: Settings) -> None:
             await follow(config, join)
 
 
-async def _credentials(s: Settings, checkpoint: Checkpoint) -> Join:
+async def _credentials(s: LlmSettings, checkpoint: Checkpoint) -> Join:
     """Downloads the weights, if need be."""
     identity = await asyncio.to_thread(checkpoint.identity, weights=True)
     return Join(__version__, identity, s.llm.tp, s.nodes.nnodes, s.nodes.node_rank)
 
 
 async def _lead(
-    s: Settings, checkpoint: Checkpoint, config: RankConfig, observer: Observer
+    s: LlmSettings, checkpoint: Checkpoint, config: RankConfig, observer: Observer
 ) -> None:
-    spec, tls = describe(checkpoint), Tls.between_services(s.common)
+    spec, tls = describe(checkpoint), tls_between_services(s.common)
     server = Server(SERVICE, s.listen, tls)
     servicer = Servicer(server)
     observer.problem = lambda: server.problem
@@ -88,20 +88,22 @@ async def _lead(
         if s.encoders.count and spec.vision:
             children = await stack.enter_async_context(_children(s))
             ranks = s.llm.tp // s.nodes.nnodes
-            _, devices = place_services(s.compute, s.encoders.options, ranks, s.encoders.count)
+            _, devices = place_services(
+                s.compute.device, s.encoders.options.encoder_device, ranks, s.encoders.count
+            )
             targets = ",".join(children.add_encoders(checkpoint, s.encoders.options, devices))
             observer.metrics.others, wait, jobs = children.monitors, True, [_supervise(children)]
         encoders = None
         if targets and spec.vision:
-            encoders = EncoderClient(targets, join.identity, spec.decoder.hidden, tls)
+            encoders = EncoderClient(targets, join.identity, spec.feature_width, tls)
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="chiasm-"))
         config = msgspec.structs.replace(config, rendezvous=Path(scratch, "rendezvous").as_uri())
-        replica = Replica(config, spec, server, servicer, encoders, observer)
+        replica = ReplicaServer(config, spec, server, servicer, encoders, observer)
         await replica.run(join, jobs, wait_for_encoders=wait)
 
 
 @contextlib.asynccontextmanager
-async def _children(s: Settings) -> AsyncIterator[Children]:
+async def _children(s: LlmSettings) -> AsyncIterator[Children]:
     children = Children(s.common, s.compute)
     try:
         yield children

@@ -13,11 +13,11 @@ import psutil
 import pytest
 
 from chiasm import __version__
-from chiasm.checkpoint import Identity
-from chiasm.errors import FatalError
+from chiasm.core.errors import FatalError
+from chiasm.models.checkpoint import Identity
 from chiasm.options import NodeOptions
-from chiasm_llm.nodes.gathering import Gathering
-from chiasm_llm.nodes.wire import Join, Peer, PeerLostError, gloo_variables
+from chiasm_llm.nodes.protocol import Join, Peer, PeerLostError, gloo_variables
+from chiasm_llm.nodes.rendezvous import NodeRendezvous
 from tests.support.pictures import picture, user
 from tests.support.ports import free_port
 from tests.support.reference import tokens_of
@@ -149,7 +149,7 @@ def test_node_0_turns_away_what_does_not_match_and_waits_on():
 
     async def scene():
         options = NodeOptions(3, 0, f"127.0.0.1:{port}", 60)
-        gathering = asyncio.ensure_future(Gathering(own, options, 30).wait())
+        gathering = asyncio.ensure_future(NodeRendezvous(own, options, 30).wait())
         reader, writer = await connect()
         writer.write(b"GET / HTTP/1.1\r\n\r\n")
         async with asyncio.timeout(5):

@@ -70,13 +70,13 @@ SLOW_LAYERS = """
 import sys, time
 
 if "chiasm_llm.rank" in sys.orig_argv:
-    from chiasm_kernels import twins
+    from chiasm_kernels import reference
 
-    def slow(x, fast=twins.silu_mul):
+    def slow(x, fast=reference.silu_mul):
         time.sleep(0.5 if len(x) > 500 else 0)
         return fast(x)
 
-    twins.silu_mul = slow
+    reference.silu_mul = slow
 """
 
 
@@ -132,7 +132,7 @@ def test_children_exit_when_their_parent_is_killed(tiny):
 
 
 BUGS = """
-import chiasm.images
+import chiasm.core.images
 
 def broken(function, marker):
     def call(data):
@@ -142,8 +142,8 @@ def broken(function, marker):
     return call
 
 import sys
-chiasm.images.read_header = broken(chiasm.images.read_header, b"size in ")
-chiasm.images.decode = broken(chiasm.images.decode, b"decode in ")
+chiasm.core.images.read_header = broken(chiasm.core.images.read_header, b"size in ")
+chiasm.core.images.decode = broken(chiasm.core.images.decode, b"decode in ")
 """
 
 

@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 
-from chiasm_kernels import Probes, select_kernels, triton_ops, twins
+from chiasm_kernels import Probes, reference, select_kernels, triton_ops
 from tests.support.crafting import injecting
 from tests.support.pictures import picture, user
 from tests.support.servers import error_of, eventually, serving
@@ -23,11 +23,11 @@ signal.signal(signal.SIGUSR2, read_out_of_bounds)
 """
 
 
-def test_a_wrong_kernel_gives_way_to_its_twin(monkeypatch, caplog):
+def test_a_wrong_kernel_gives_way_to_its_reference(monkeypatch, caplog):
     monkeypatch.setattr(triton_ops, "decode_attention", lambda *arguments: arguments[-1].zero_())
     probes = Probes(torch.device("cuda"), torch.float16)
     kernels = select_kernels(["add_norm", "decode_attention"], probes)
-    assert kernels.decode_attention is twins.decode_attention
+    assert kernels.decode_attention is reference.decode_attention
     assert kernels.add_norm is triton_ops.add_norm
     assert "decode_attention falls back" in caplog.text
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from chiasm_kernels import BLOCK_TOKENS, triton_ops, twins
-from chiasm_kernels.paging import plan_attention
+from chiasm_kernels import BLOCK_TOKENS, reference, triton_ops
+from chiasm_kernels.attention_metadata import plan_attention
 from chiasm_kernels.probes import disagreement
 
 pytestmark = pytest.mark.gpu
@@ -22,15 +22,15 @@ def test_kernels_reach_the_end_of_a_huge_cache():
     slots = torch.tensor(table, dtype=torch.int32, device="cuda")[positions // BLOCK_TOKENS]
     slots = slots * BLOCK_TOKENS + positions % BLOCK_TOKENS
     angles = torch.rand(tokens, size, device="cuda")
-    paging = plan_attention([(tokens - 1, 1, table), (1, tokens - 1, table)], kv_heads)
+    metadata = plan_attention([(tokens - 1, 1, table), (1, tokens - 1, table)], kv_heads)
 
     results = []
-    for ops in (triton_ops, twins):
+    for ops in (triton_ops, reference):
         for cache in (keys, values):
             cache.fill_(torch.nan)
         q = ops.rope_and_store(qkv.clone(), positions, slots, angles, keys, values)
         out = torch.full((tokens, heads, size), torch.nan, **like)
-        ops.decode_attention(q, keys, values, paging.to(q.device), out)
-        ops.prefill_attention(q, keys, values, paging.to(q.device), out)
+        ops.decode_attention(q, keys, values, metadata.to(q.device), out)
+        ops.prefill_attention(q, keys, values, metadata.to(q.device), out)
         results.append([out[:1], out[1:], keys[table[0]].clone(), values[table[0]].clone()])
     assert disagreement(*results, torch.bfloat16) is None

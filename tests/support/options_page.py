@@ -8,8 +8,8 @@ from typing import get_args, get_type_hints
 
 import typer
 
-from chiasm import cli
-from chiasm.command import app_of
+from chiasm.cli import main as cli
+from chiasm.options.command import app_of
 
 PAGE = Path(__file__).parents[2] / "docs/options.md"
 

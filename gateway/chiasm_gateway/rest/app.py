@@ -9,7 +9,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chiasm import __version__
-from chiasm.errors import ChiasmError, Code, invalid
+from chiasm.core.errors import ChiasmError, Code, invalid
 from chiasm.observe.metrics import CONTENT_TYPE
 from chiasm_gateway.health import Health
 from chiasm_gateway.jobs import Jobs

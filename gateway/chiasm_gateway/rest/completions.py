@@ -5,7 +5,7 @@ import json
 
 import msgspec
 
-from chiasm.errors import ChiasmError, Code, invalid
+from chiasm.core.errors import ChiasmError, Code, invalid
 from chiasm_gateway.jobs import Jobs, Request
 from chiasm_gateway.records import Record
 from chiasm_gateway.rest.exchange import Exchange, json_response

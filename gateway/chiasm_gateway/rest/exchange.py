@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable, Coroutine
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from chiasm.errors import HTTP_STATUS, ChiasmError, Code, invalid
-from chiasm.limits import MAX_REQUEST_BYTES
-from chiasm.process import first_to_end
+from chiasm.core.errors import HTTP_STATUS, ChiasmError, Code, invalid
+from chiasm.core.limits import MAX_REQUEST_BYTES
+from chiasm.runtime.process import first_to_end
 from chiasm_gateway.capacity import Capacity, Hold
 from chiasm_gateway.jobs import GRACE_S, bounded
 from chiasm_gateway.records import Record, Records

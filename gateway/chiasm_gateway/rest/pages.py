@@ -6,7 +6,7 @@ from importlib import resources
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 
-from chiasm.errors import Code
+from chiasm.core.errors import Code
 from chiasm_gateway.rest.exchange import json_response
 from chiasm_gateway.schema import ChatRequest, Json, TextRequest
 

@@ -10,8 +10,8 @@ from typing import ClassVar
 
 import msgspec
 
-from chiasm.errors import HTTP_STATUS, ChiasmError
-from chiasm.tokenizer import Tokenizer
+from chiasm.core.errors import HTTP_STATUS, ChiasmError
+from chiasm.models.tokenizer import Tokenizer
 from chiasm_gateway.calls import CallDelta
 from chiasm_gateway.chat import Delta, Usage
 from chiasm_gateway.jobs import Job

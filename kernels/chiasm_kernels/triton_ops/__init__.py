@@ -1,4 +1,4 @@
-"""The Triton kernels. Each function computes what its namesake in `twins` describes.
+"""The Triton kernels. Each function computes what its namesake in `reference ops` describes.
 
 Sizes that change between calls are never specialised on, so that nothing compiles after warm-up.
 """
@@ -11,7 +11,7 @@ from chiasm_kernels.triton_ops.pointwise import add_norm, embed, silu_mul
 from chiasm_kernels.triton_ops.resample import resize
 from chiasm_kernels.triton_ops.rope import rope_and_store
 from chiasm_kernels.triton_ops.sampling import sample
-from chiasm_kernels.triton_ops.tiles import tile_attention
+from chiasm_kernels.triton_ops.tower_attention import tile_attention
 
 __all__ = [
     "activated_linear",

@@ -12,9 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_kernels.paging import BLOCK_TOKENS, MAX_SPLITS, PREFILL_TILE_TOKENS, Paging
-from chiasm_kernels.triton_ops.cards import hopper_multiprocessors
-from chiasm_kernels.triton_ops.chaining import await_inputs, chained
+from chiasm_kernels.attention_metadata import (
+    BLOCK_TOKENS,
+    MAX_SPLITS,
+    PREFILL_TILE_TOKENS,
+    AttentionMetadata,
+)
+from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
+from chiasm_kernels.triton_ops.devices import hopper_multiprocessors
 
 
 @triton.jit
@@ -60,9 +65,9 @@ def _attend(
 def _prefill(
     out, queries, keys, values, blocks, tiles, q_stride, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     head, tile = tl.program_id(0), tiles + 4 * tl.program_id(1)
     count = tl.load(tile + 3)
     if count == 0:
@@ -91,7 +96,7 @@ def _prefill(
 def _decode_split(
     out, parts, log_masses, queries, keys, values, blocks, decodes, splits, q_stride, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK: tl.constexpr, PADDED_GROUP: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK: tl.constexpr, PADDED_GROUP: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The query heads of one KV head form the rows of one product, so keys are read once."""
     kv_head, index = tl.program_id(0), tl.program_id(1)
@@ -99,7 +104,7 @@ def _decode_split(
     row, table = tl.load(split).to(tl.int64), blocks + tl.load(split + 1)
     start, stop = tl.load(split + 2), tl.load(split + 3)
     is_whole = tl.load(decodes + 4 * row + 3) == 1
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     if stop == 0:
         return
     members, channels = tl.arange(0, PADDED_GROUP), tl.arange(0, PADDED)[None, :]
@@ -127,12 +132,12 @@ def _decode_split(
 def _merge_at_once(
     out, parts, log_masses, decodes,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """Joins all splits of one head. A few sequences have many splits each."""
     head, row = tl.program_id(0), tl.program_id(1)
     first, count = tl.load(decodes + 4 * row + 2), tl.load(decodes + 4 * row + 3)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     if count <= 1:
         return
     splits, channels = tl.arange(0, SPLITS), tl.arange(0, PADDED)
@@ -149,12 +154,12 @@ def _merge_at_once(
 def _merge_in_turn(
     out, parts, log_masses, decodes,
     HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, AHEAD: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """Many sequences have few splits each, so a thread joins its own channels and talks to none."""
     row, channels = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     first, count = tl.load(decodes + 4 * row + 2), tl.load(decodes + 4 * row + 3)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     if count <= 1:
         return
     inside = channels < HEADS * SIZE
@@ -172,21 +177,25 @@ def _merge_in_turn(
     tl.store(out + row * (HEADS * SIZE) + channels, total / mass, inside)
 
 
-def prefill_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, out: Tensor) -> None:
-    if not len(paging.tiles):
+def prefill_attention(
+    q: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata, out: Tensor
+) -> None:
+    if not len(metadata.tiles):
         return
     _, heads, size = q.shape
-    _prefill[heads, len(paging.tiles)](
-        out, q, keys, values, paging.blocks, paging.tiles, q.stride(0), _scale(size),
+    _prefill[heads, len(metadata.tiles)](
+        out, q, keys, values, metadata.blocks, metadata.tiles, q.stride(0), _scale(size),
         heads, keys.shape[1], size, _padded(size), BLOCK_TOKENS, PREFILL_TILE_TOKENS,
-        num_stages=_prefill_stages(q.device, q.dtype), **chained(q.device),
+        num_stages=_prefill_stages(q.device, q.dtype), **pdl_arguments(q.device),
     )  # fmt: skip
 
 
-def decode_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, out: Tensor) -> None:
-    if not len(paging.decodes):
+def decode_attention(
+    q: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata, out: Tensor
+) -> None:
+    if not len(metadata.decodes):
         return
-    (_, heads, size), kv_heads, splits = q.shape, keys.shape[1], len(paging.splits)
+    (_, heads, size), kv_heads, splits = q.shape, keys.shape[1], len(metadata.splits)
     parts = q.new_empty(splits, heads, size, dtype=torch.float32)
     log_masses = q.new_empty(splits, heads, dtype=torch.float32)
     group = _padded(heads // kv_heads)
@@ -194,16 +203,18 @@ def decode_attention(q: Tensor, keys: Tensor, values: Tensor, paging: Paging, ou
     is_small = q.itemsize == 2 and size <= 128 and group == 16
     registers = 128 if is_small and hopper_multiprocessors(q.device) else None
     _decode_split[kv_heads, splits](
-        out, parts, log_masses, q, keys, values, paging.blocks, paging.decodes, paging.splits,
+        out, parts, log_masses, q, keys, values, metadata.blocks, metadata.decodes, metadata.splits,
         q.stride(0), _scale(size), heads, kv_heads, size, _padded(size), BLOCK_TOKENS, group,
-        num_stages=2, maxnreg=registers, **chained(q.device),
+        num_stages=2, maxnreg=registers, **pdl_arguments(q.device),
     )  # fmt: skip
-    rows, arguments = len(paging.decodes), (out, parts, log_masses, paging.decodes, heads, size)
+    rows, arguments = len(metadata.decodes), (out, parts, log_masses, metadata.decodes, heads, size)
     if rows <= 8:
-        _merge_at_once[heads, rows](*arguments, _padded(size), MAX_SPLITS, **chained(q.device))
+        _merge_at_once[heads, rows](
+            *arguments, _padded(size), MAX_SPLITS, **pdl_arguments(q.device)
+        )
     else:
         grid = triton.cdiv(heads * size, 512), rows
-        _merge_in_turn[grid](*arguments, 512, 4, **chained(q.device))
+        _merge_in_turn[grid](*arguments, 512, 4, **pdl_arguments(q.device))
 
 
 def _scale(head_size: int) -> float:

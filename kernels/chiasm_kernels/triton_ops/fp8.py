@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chiasm_kernels.fp8 import FP8_MAX
-from chiasm_kernels.triton_ops.chaining import await_inputs, chained
+from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 from chiasm_kernels.triton_ops.matvec import matvec
 from chiasm_kernels.triton_ops.pointwise import silu_mul
 
@@ -15,10 +15,10 @@ from chiasm_kernels.triton_ops.pointwise import silu_mul
 def _quantize(
     out, scales, x,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr, LARGEST: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """A row waits in registers until its largest value is known."""
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     source = x + row * (2 * WIDTH if GATED else WIDTH) + columns
     parts, peaks = (), tl.zeros((BLOCK,), tl.float32)
@@ -57,7 +57,7 @@ def fp8_linear(
     warps = 4 if width <= 8192 else 16
     _quantize[(rows,)](
         rounded, row_scales, x, width, 256 * warps, gated_input, FP8_MAX,
-        num_warps=warps, **chained(x.device),
+        num_warps=warps, **pdl_arguments(x.device),
     )  # fmt: skip
     # The tensor cores' own sums err by less than bfloat16 rounds, but by more than float16 does.
     # With a bias, cuBLAS has no such kernel for long rows.

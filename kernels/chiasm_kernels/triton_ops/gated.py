@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from chiasm_kernels.triton_ops.cards import hopper_multiprocessors
-from chiasm_kernels.triton_ops.chaining import await_inputs, chained
+from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
+from chiasm_kernels.triton_ops.devices import hopper_multiprocessors
 
 _TOKENS, _OUTPUTS, _DEPTH = 128, 128, 64
 # With fewer tokens, cuBLAS's smaller tiles are faster in most models.
@@ -67,11 +67,11 @@ def _gated(
 def _gated_strip(
     out, x, left_weight, right_weight, tokens, OUT: tl.constexpr, IN: tl.constexpr,
     TOKENS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr, DEPTH: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """All the tokens, and LEFT + RIGHT of the outputs."""
     column = tl.program_id(0) * (LEFT + RIGHT)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     left = tl.zeros((TOKENS, 2 * LEFT), tl.float32)
     right = tl.zeros((TOKENS, 2 * RIGHT), tl.float32)
     for step in range(tl.cdiv(IN, DEPTH)):
@@ -115,7 +115,7 @@ def fused_gated_linear(x: Tensor, weight: Tensor) -> Tensor:
     _gated_strip[(triton.cdiv(size_out, left + right),)](
         out, tiled(x, [_TOKENS, _DEPTH]), tiled(weight, [2, left, _DEPTH]),
         tiled(weight, [2, right, _DEPTH]), tokens, size_out, size_in, _TOKENS, left, right, _DEPTH,
-        num_warps=8, num_stages=stages, **chained(x.device),
+        num_warps=8, num_stages=stages, **pdl_arguments(x.device),
     )  # fmt: skip
     return out
 

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_kernels import twins
-from chiasm_kernels.triton_ops.chaining import await_inputs, chained
+from chiasm_kernels import reference
+from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 from chiasm_kernels.triton_ops.gated import can_fuse, fused_gated_linear
 from chiasm_kernels.triton_ops.pointwise import silu_mul
 
@@ -22,7 +22,7 @@ def _weights(starts, columns, IN: tl.constexpr):
 def _matvec(
     out, x, weight, scales, bias,
     OUT: tl.constexpr, IN: tl.constexpr, GATED: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
     # A row past the end reads the last one again, which keeps the loads free of that mask.
@@ -31,7 +31,7 @@ def _matvec(
     first = _weights(starts, columns, IN)
     if GATED:
         first_up = _weights(starts + OUT * IN, columns, IN)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     value = tl.load(x + columns, columns < IN, 0.0).to(tl.float32)
     total = value * first
     if GATED:
@@ -69,7 +69,7 @@ def matvec(
     rows, block, warps = _tiling(size_in, weight.itemsize)
     _matvec[(triton.cdiv(size_out, rows),)](
         out, x, weight, scales, bias, size_out, size_in, gated, rows, block,
-        num_warps=warps, **chained(x.device),
+        num_warps=warps, **pdl_arguments(x.device),
     )  # fmt: skip
     return out
 
@@ -91,7 +91,7 @@ def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation:
     """cuBLAS applies GELU in its tanh form, which errs less than the rounding that it saves."""
     if x.is_cuda and x.itemsize == 2 and bias is not None and activation in ("gelu", "gelu_tanh"):
         return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
-    return twins.activated_linear(x, weight, bias, activation)
+    return reference.activated_linear(x, weight, bias, activation)
 
 
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chiasm_kernels.packing import GROUP, Packed
-from chiasm_kernels.triton_ops.chaining import await_inputs, chained
+from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 from chiasm_kernels.triton_ops.pointwise import silu_mul
 
 _MOST_FUSED_TOKENS = 128
@@ -66,7 +66,7 @@ def _times_quarters(x, levels, group, quarters, GROUPS: tl.constexpr):
 def _matvec(
     out, x, words, groups, bias,
     OUT: tl.constexpr, GROUPS: tl.constexpr, GATED: tl.constexpr,
-    ROWS: tl.constexpr, QUARTERS: tl.constexpr, CHAINED: tl.constexpr,
+    ROWS: tl.constexpr, QUARTERS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A thread takes one quarter of a group in every row, so it converts each input only once."""
     EACH: tl.constexpr = 2 if GATED else 1
@@ -75,7 +75,7 @@ def _matvec(
     quarters = tl.arange(0, QUARTERS)[:, None, None]
     # The first weights are on their way while the kernel before this one still runs.
     levels, group = _load_quarters(words, groups, rows, quarters, GROUPS)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     total = tl.zeros((QUARTERS, ROWS, 1), tl.float32)
     for start in range(QUARTERS, 4 * GROUPS, QUARTERS):
         following = _load_quarters(words, groups, rows, start + quarters, GROUPS)
@@ -105,14 +105,14 @@ def _weights(levels, group, n: tl.constexpr):
 def _matmul(
     partial, x, words, groups, tokens,
     OUT: tl.constexpr, GROUPS: tl.constexpr, SHARE: tl.constexpr,
-    ROWS: tl.constexpr, TOKENS: tl.constexpr, CHAINED: tl.constexpr,
+    ROWS: tl.constexpr, TOKENS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Sums over a `SHARE` of the groups. Weights are the left factor, which stays in registers."""
     rows, split = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     token = tl.arange(0, TOKENS)[None, :]
     starts, word = tl.minimum(rows, OUT - 1) * GROUPS, tl.arange(0, 16)
     inputs = x + tl.minimum(token, tokens - 1) * (GROUPS * 128) + word[:, None]
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     for index in range(split * SHARE, tl.minimum(split * SHARE + SHARE, GROUPS)):
         levels = tl.load(words + (starts + index)[:, None] * 16 + word[None, :])
@@ -128,12 +128,12 @@ def _matmul(
 def _join(
     out, partial, bias,
     OUT: tl.constexpr, SPLITS: tl.constexpr, GATED: tl.constexpr,
-    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     WIDTH: tl.constexpr = 2 * OUT if GATED else OUT
     token, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < OUT
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     result, up = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for split in tl.static_range(SPLITS):
         at = partial + (split * tl.num_programs(0) + token) * WIDTH + columns
@@ -148,12 +148,12 @@ def _join(
 
 
 @triton.jit
-def _unpack(out, words, groups, COUNT: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+def _unpack(out, words, groups, COUNT: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     at = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), COUNT - 1)
     levels = tl.load(words + at[:, None] * 16 + tl.arange(0, 16)[None, :])
     levels = tl.reshape(levels[:, None, :] >> 4 * tl.arange(0, 8)[None, :, None], (BLOCK, 128))
     weight = _weights(levels, tl.load(groups + at)[:, None], 0)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     tl.store(out + at.to(tl.int64)[:, None] * 128 + tl.arange(0, 128)[None, :], weight)
 
 
@@ -163,7 +163,7 @@ def _one_token(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) -> T
     rows, quarters = 16, min(max(triton.next_power_of_2(4 * groups), 32), 128)
     _matvec[(triton.cdiv(height, rows),)](
         out, x, weight.words, weight.groups, bias, out.shape[1], groups, gated, rows, quarters,
-        num_warps=quarters // 32, **chained(x.device),
+        num_warps=quarters // 32, **pdl_arguments(x.device),
     )  # fmt: skip
     return out
 
@@ -175,11 +175,11 @@ def _few_tokens(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) -> 
     partial = x.new_empty(triton.cdiv(groups, share), len(x), height, dtype=torch.float32)
     _matmul[blocks, len(partial)](
         partial, x, weight.words, weight.groups, len(x), height, groups, share,
-        rows, max(16, triton.next_power_of_2(len(x))), **chained(x.device),
+        rows, max(16, triton.next_power_of_2(len(x))), **pdl_arguments(x.device),
     )  # fmt: skip
     out = x.new_empty(len(x), height // (1 + gated))
     _join[len(x), triton.cdiv(out.shape[1], 512)](
-        out, partial, bias, out.shape[1], len(partial), gated, 512, **chained(x.device)
+        out, partial, bias, out.shape[1], len(partial), gated, 512, **pdl_arguments(x.device)
     )
     return out
 
@@ -188,7 +188,7 @@ def _many_tokens(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) ->
     count = weight.groups.numel()
     unpacked = x.new_empty(len(weight.groups), x.shape[1])
     _unpack[(triton.cdiv(count, 64),)](
-        unpacked, weight.words, weight.groups, count, 64, **chained(x.device)
+        unpacked, weight.words, weight.groups, count, 64, **pdl_arguments(x.device)
     )
     out = F.linear(x, unpacked, bias)
     return silu_mul(out) if gated else out

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_kernels.triton_ops.chaining import await_inputs, chained
+from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 
 
 @triton.jit
@@ -29,13 +29,13 @@ def embed(out: Tensor, tokens: Tensor, draws: Tensor, table: Tensor, first_id: i
 @triton.jit
 def _add_norm(
     out, residual, update, scale, weight, bias, eps,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr, CENTER: tl.constexpr, CHAINED: tl.constexpr,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, CENTER: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     gain = tl.load(weight + columns, inside).to(tl.float32)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     x = tl.load(residual + at, inside, 0.0)
     if update is not None:
         added = tl.load(update + at, inside, 0.0).to(tl.float32)
@@ -67,14 +67,14 @@ def add_norm(
     padded = triton.next_power_of_2(width)
     _add_norm[(rows,)](
         out, residual, update, scale, weight, bias, eps, width, padded, center,
-        num_warps=min(max(padded // 512, 1), 16), **chained(out.device),
+        num_warps=min(max(padded // 512, 1), 16), **pdl_arguments(out.device),
     )  # fmt: skip
     return out
 
 
 @triton.jit
-def _silu_mul(out, gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
-    await_inputs(CHAINED)
+def _silu_mul(out, gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -87,5 +87,7 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     assert gate_up.is_contiguous()
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _silu_mul[rows, triton.cdiv(width, 2048)](out, gate_up, width, 2048, **chained(out.device))
+    _silu_mul[rows, triton.cdiv(width, 2048)](
+        out, gate_up, width, 2048, **pdl_arguments(out.device)
+    )
     return out

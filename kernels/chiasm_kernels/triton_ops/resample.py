@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_kernels.twins import FILTER_SUPPORT, RESIZE_ONE
+from chiasm_kernels.reference import FILTER_SUPPORT, RESIZE_ONE
 
 
 @triton.jit

@@ -4,17 +4,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_kernels.paging import BLOCK_TOKENS
-from chiasm_kernels.triton_ops.chaining import await_inputs, chained
+from chiasm_kernels.attention_metadata import BLOCK_TOKENS
+from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 
 
 @triton.jit
 def _rope_and_store(
     qkv, positions, slots, angles, keys, values, qk_norm, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PADDED_HALF: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr, BLOCK_HEADS: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     channel = tl.arange(0, PADDED_HALF)[None, :]
@@ -64,6 +64,6 @@ def rope_and_store(
     _rope_and_store[tokens, triton.cdiv(all_heads, 16)](
         qkv, positions, slots, angles, keys, values, qk_norm, eps,
         heads, kv_heads, half, triton.next_power_of_2(half), BLOCK_TOKENS, 16,
-        **chained(qkv.device),
+        **pdl_arguments(qkv.device),
     )  # fmt: skip
     return qkv[:, :heads]

@@ -7,8 +7,8 @@ from torch import Tensor
 
 
 @triton.jit
-def _weigh_above(row, level, peak, coolness, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """The sum of exp((x - peak) * coolness) over x > level, and the nearest values on each side."""
+def _weigh_above(row, level, peak, inverse_temperature, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """The unnormalised probability of the logits above `level`, and the nearest on each side."""
     total = tl.zeros((BLOCK,), tl.float32)
     above = tl.full((BLOCK,), float("inf"), tl.float32)
     below = tl.full((BLOCK,), -float("inf"), tl.float32)
@@ -16,7 +16,7 @@ def _weigh_above(row, level, peak, coolness, VOCAB: tl.constexpr, BLOCK: tl.cons
         ids = start + tl.arange(0, BLOCK)
         x = tl.load(row + ids, ids < VOCAB, -float("inf"))
         kept = x > level
-        total += tl.where(kept, tl.exp((tl.where(kept, x, peak) - peak) * coolness), 0.0)
+        total += tl.where(kept, tl.exp((tl.where(kept, x, peak) - peak) * inverse_temperature), 0.0)
         above = tl.minimum(above, tl.where(kept, x, float("inf")))
         below = tl.maximum(below, tl.where(kept, -float("inf"), x))
     return tl.sum(total), tl.min(above), tl.max(below)
@@ -57,7 +57,9 @@ def _first_best(best, best_ids, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def _draw(row, cut, peak, coolness, min_p, key, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def _draw(
+    row, cut, peak, inverse_temperature, min_p, key, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+):
     """A token from those of at least `cut`, and their mass."""
     low_key = tl.load(key).to(tl.uint32, bitcast=True)
     high_key = tl.load(key + 1).to(tl.uint32, bitcast=True)
@@ -66,7 +68,7 @@ def _draw(row, cut, peak, coolness, min_p, key, VOCAB: tl.constexpr, BLOCK: tl.c
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         x = tl.load(row + ids, ids < VOCAB, -float("inf"))
-        scaled = tl.where(x >= cut, (x - peak) * coolness, -float("inf"))
+        scaled = tl.where(x >= cut, (x - peak) * inverse_temperature, -float("inf"))
         weight = tl.exp(scaled)
         mass += weight
         x = tl.where(weight >= min_p, scaled + _gumbel(ids, low_key, high_key), -float("inf"))
@@ -93,19 +95,23 @@ def _sample(tokens, logits, stride, settings, keys, VOCAB: tl.constexpr, BLOCK: 
     temperature = tl.load(settings + 4 * index)
     if (temperature > 0) & (token >= 0):
         top_k, top_p = tl.load(settings + 4 * index + 1), tl.load(settings + 4 * index + 2)
-        min_p, coolness = tl.load(settings + 4 * index + 3), 1.0 / temperature
+        min_p, inverse_temperature = tl.load(settings + 4 * index + 3), 1.0 / temperature
         key = keys + 2 * index
         if (top_k > 0) & (top_k < VOCAB):
             cut = _kth_largest(row, top_k, cut, peak, VOCAB, BLOCK)
-        token, mass = _draw(row, cut, peak, coolness, min_p, key, VOCAB, BLOCK)
+        token, mass = _draw(row, cut, peak, inverse_temperature, min_p, key, VOCAB, BLOCK)
         # The noise is fixed, so a winner that lies in the nucleus would have won among it alone.
         unsure = top_p < 1
         while unsure:
             drawn = tl.load(row + token)
-            likelier, above, _below = _weigh_above(row, drawn, peak, coolness, VOCAB, BLOCK)
+            likelier, above, _below = _weigh_above(
+                row, drawn, peak, inverse_temperature, VOCAB, BLOCK
+            )
             unsure = (likelier >= top_p * mass) & (drawn < peak)
             if unsure:
-                token, _mass = _draw(row, above, peak, coolness, min_p, key, VOCAB, BLOCK)
+                token, _mass = _draw(
+                    row, above, peak, inverse_temperature, min_p, key, VOCAB, BLOCK
+                )
     tl.store(tokens + index, token)
 
 

@@ -6,8 +6,8 @@ import statistics
 
 import msgspec
 
-from chiasm.errors import ChiasmError, Code, FatalError
-from chiasm.generation import Generation, Logprobs, Sampling, Token
+from chiasm.core.errors import ChiasmError, Code, FatalError
+from chiasm.core.generation import Generation, Logprobs, Sampling, Token
 from chiasm_llm.front.intake import Intake
 from chiasm_llm.front.requests import Requests
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import grpc
 import numpy as np
 
-from chiasm import splicing, wire
-from chiasm.checkpoint import Identity
-from chiasm.errors import ChiasmError, Code
+from chiasm.core.errors import ChiasmError, Code
+from chiasm.models.checkpoint import Identity
 from chiasm.observe.origin import onward_headers
-from chiasm.replicas import PROBE_TIMEOUT_S, Replica, Replicas
-from chiasm.tls import Tls
+from chiasm.transport import codec, splicing
+from chiasm.transport.replicas import PROBE_TIMEOUT_S, Replica, Replicas
+from chiasm.transport.tls import Tls
 from chiasm.v1 import encoder_pb2, encoder_pb2_grpc
 from chiasm_llm.front.intake import CheckedImage
 from chiasm_llm.front.timeline import Timeline
@@ -28,7 +28,7 @@ class EncoderInfo:
 async def _probe(channel: grpc.aio.Channel) -> EncoderInfo:
     stub = encoder_pb2_grpc.EncoderServiceStub(channel)
     info = await stub.Info(encoder_pb2.EncoderServiceInfoRequest(), timeout=PROBE_TIMEOUT_S)
-    return EncoderInfo(wire.identity_of_message(info.model))
+    return EncoderInfo(codec.identity_of_message(info.model))
 
 
 class EncoderClient:
@@ -48,7 +48,7 @@ class EncoderClient:
             replica = self.replicas.choose(image.digest, tried)
             tried.append(replica)
             request = encoder_pb2.EncodeRequest(
-                max_tiles=image.image.max_tiles, row_start=row, row_stop=wanted.stop
+                max_tiles=image.image.limits.max_tiles, row_start=row, row_stop=wanted.stop
             )
             encode: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
             encode = replica.channel.unary_stream(_ENCODE)
@@ -69,7 +69,7 @@ class EncoderClient:
                 if row < wanted.stop:
                     raise _broken(f"ended at row {row} of {wanted.stop}")
             except grpc.aio.AioRpcError as failure:
-                error = wire.error_of_call(failure)
+                error = codec.error_of_call(failure)
                 if error.code == Code.BACKEND_UNAVAILABLE:
                     self.replicas.mark_down(replica, error.message)
                     error = ChiasmError(
@@ -84,7 +84,7 @@ class EncoderClient:
         self, response: encoder_pb2.EncodeResponse, data: splicing.Buffer, missing: range
     ) -> np.ndarray:
         tensor = response.features
-        dtype = wire.FEATURE_TYPES.get(tensor.data_type)
+        dtype = codec.FEATURE_TYPES.get(tensor.data_type)
         if (
             dtype is None
             or response.row_start != missing.start

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 
 import numpy as np
 
-from chiasm.errors import ChiasmError, Code
+from chiasm.core.errors import ChiasmError, Code
 from chiasm_llm.arena import Arena
 from chiasm_llm.front.encoder_client import EncoderClient
 from chiasm_llm.front.intake import CheckedImage

@@ -9,10 +9,10 @@ from itertools import chain
 
 import numpy as np
 
-from chiasm import images
-from chiasm.errors import ChiasmError, invalid, prompt_too_long
-from chiasm.generation import Generation, Image, Sampling
-from chiasm.limits import MAX_BANNED_SEQUENCES, MAX_GRAMMAR_BYTES, MAX_TILES, MAX_TOP_LOGPROBS
+from chiasm.core import images
+from chiasm.core.errors import ChiasmError, invalid, prompt_too_long
+from chiasm.core.generation import Generation, Image, Sampling
+from chiasm.core.limits import MAX_BANNED_SEQUENCES, MAX_GRAMMAR_BYTES, MAX_TILES, MAX_TOP_LOGPROBS
 from chiasm.models import ModelSpec
 from chiasm_llm.messages import Ready, Submit
 
@@ -100,20 +100,20 @@ class Intake:
     def _measure(self, image: Image) -> tuple[int, str]:
         """The image's rows, and how they are made from its bytes."""
         if image.features is not None:
-            row_bytes = self.spec.decoder.hidden * np.dtype(image.features).itemsize
+            row_bytes = self.spec.feature_width * np.dtype(image.features).itemsize
             if not image.data or len(image.data) % row_bytes:
                 raise invalid(
                     f"its {len(image.data)} bytes are not whole rows of "
-                    f"{self.spec.decoder.hidden} {image.features} values."
+                    f"{self.spec.feature_width} {image.features} values."
                 )
             if not np.isfinite(np.frombuffer(image.data, image.features)).all():
                 raise invalid("its features hold NaN or infinity.")
             return len(image.data) // row_bytes, image.features
         if self.spec.vision is None:
             raise invalid("this model reads text only.")
-        if image.max_tiles > MAX_TILES:
-            raise invalid(f"max_tiles is {image.max_tiles}; the limit is {MAX_TILES}.")
-        plan = self.spec.vision.tiler.plan(*images.upright_size(image.data), image.max_tiles)
+        if image.limits.max_tiles > MAX_TILES:
+            raise invalid(f"max_tiles is {image.limits.max_tiles}; the limit is {MAX_TILES}.")
+        plan = self.spec.vision.tiler.plan(*images.upright_size(image.data), image.limits)
         return plan.rows, repr(plan)
 
 

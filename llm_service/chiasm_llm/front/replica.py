@@ -7,13 +7,13 @@ from collections.abc import Coroutine, Sequence
 
 import msgspec
 
-from chiasm import heap
-from chiasm.checkpoint import Identity
-from chiasm.errors import ChiasmError, Code, FatalError, internal
+from chiasm.core.errors import ChiasmError, Code, FatalError, internal
 from chiasm.models import ModelSpec
+from chiasm.models.checkpoint import Identity
 from chiasm.observe.observer import Observer
-from chiasm.process import first_to_end
-from chiasm.rpc import Server
+from chiasm.runtime import heap
+from chiasm.runtime.process import first_to_end
+from chiasm.transport.rpc import Server
 from chiasm_llm.arena import create_arena, map_arena
 from chiasm_llm.front.canary import Canary
 from chiasm_llm.front.encoder_client import EncoderClient
@@ -24,7 +24,7 @@ from chiasm_llm.front.requests import Requests
 from chiasm_llm.front.servicer import Servicer
 from chiasm_llm.messages import RankConfig, Start
 from chiasm_llm.nodes.leader import Leader
-from chiasm_llm.nodes.wire import Join
+from chiasm_llm.nodes.protocol import Join
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 _FLUSH_S = 0.5
 
 
-class Replica:
+class ReplicaServer:
     def __init__(
         self,
         config: RankConfig,
@@ -56,7 +56,7 @@ class Replica:
         self._ranks.on_report = self._requests.on_report
         publish(self._requests, observer.metrics)
         if encoders:
-            encoders.replicas.publish(observer.metrics, "encoders")
+            observer.metrics.watch_replicas("encoders", encoders.replicas)
 
     async def run(
         self, join: Join, also: Sequence[Coroutine[None, None, None]], *, wait_for_encoders: bool

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from chiasm.errors import ChiasmError, Code, internal, invalid
-from chiasm.generation import Prefill, Token
+from chiasm.core.errors import ChiasmError, Code, internal, invalid
+from chiasm.core.generation import Prefill, Token
 from chiasm.observe.observer import Call, Observer, Outcome
 from chiasm.observe.origin import Origin
 from chiasm.options import CommonOptions, LlmOptions
@@ -30,7 +30,7 @@ Sink = Callable[[Token | ChiasmError], None]
 
 
 @dataclass(eq=False)
-class Live:
+class OpenRequest:
     id: int
     sink: Sink
     timeline: Timeline
@@ -67,7 +67,7 @@ class Requests:
         self._send = send
         self._request_timeout_s = common.request_timeout
         self._options = options
-        self._live: dict[int, Live] = {}
+        self._live: dict[int, OpenRequest] = {}
         self._held_bytes = 0
         self._ids = itertools.count()
 
@@ -78,7 +78,7 @@ class Requests:
         """Records a request that was never opened."""
         Call(self._observer, "Generate", origin).end(error)
 
-    def open(self, sink: Sink, origin: Origin, size_bytes: int, timeout_s: float) -> Live:
+    def open(self, sink: Sink, origin: Origin, size_bytes: int, timeout_s: float) -> OpenRequest:
         """Starts a request's clocks, before its payload is whole."""
         room = self._options.max_batch_size + self._options.max_queue_size
         if len(self._live) >= room or self._held_bytes + size_bytes > _MAX_HELD_BYTES:
@@ -98,24 +98,24 @@ class Requests:
         self._held_bytes += size_bytes
         return live
 
-    def open_own(self, sink: Sink) -> Live:
+    def open_own(self, sink: Sink) -> OpenRequest:
         """A request of the service itself, which no limit on clients applies to."""
-        live = Live(next(self._ids), sink, Timeline(time.monotonic()))
+        live = OpenRequest(next(self._ids), sink, Timeline(time.monotonic()))
         self._live[live.id] = live
         return live
 
-    def start(self, live: Live, submit: Submit, images: list[CheckedImage]) -> None:
+    def start(self, live: OpenRequest, submit: Submit, images: list[CheckedImage]) -> None:
         if live.id in self._live:
             live.images, live.prompt_tokens = images, submit.prompt_tokens
             live.timeline.submitted = time.monotonic()
             self._send(submit)
 
-    def cancel(self, live: Live) -> None:
+    def cancel(self, live: OpenRequest) -> None:
         """Ends the request, and tells its sink nothing."""
         if self._close(live, "cancelled"):
             self._send(Abort(live.id))
 
-    def fail(self, live: Live, error: ChiasmError) -> None:
+    def fail(self, live: OpenRequest, error: ChiasmError) -> None:
         if self._close(live, error):
             self._send(Abort(live.id))
             live.sink(error)
@@ -147,7 +147,7 @@ class Requests:
             if live := self._live.get(request):
                 self._deliver(live, token)
 
-    def _deliver(self, live: Live, token: Token | None) -> None:
+    def _deliver(self, live: OpenRequest, token: Token | None) -> None:
         if token is None:
             message = (
                 f"The language model produced NaN or infinity after {live.tokens} tokens of this "
@@ -164,7 +164,7 @@ class Requests:
             self._close(live, "ok")
         live.sink(token)
 
-    async def _fetch(self, live: Live, fetch: Fetch) -> None:
+    async def _fetch(self, live: OpenRequest, fetch: Fetch) -> None:
         timeline = live.timeline
         arrivals = self.fetcher.fetch(fetch, live.images[fetch.image], live.deadline, timeline)
         try:
@@ -178,7 +178,7 @@ class Requests:
             log.exception("fetching features failed")
             self.fail(live, internal(error))
 
-    def _close(self, live: Live, outcome: Outcome) -> bool:
+    def _close(self, live: OpenRequest, outcome: Outcome) -> bool:
         if self._live.pop(live.id, None) is None:
             return False
         self._held_bytes -= live.size_bytes
@@ -190,11 +190,11 @@ class Requests:
             _record(live, live.call, outcome)
         return True
 
-    def _drop_fetches(self, live: Live) -> None:
+    def _drop_fetches(self, live: OpenRequest) -> None:
         for task in live.fetches:
             task.cancel()
 
-    def _queue_timed_out(self, live: Live) -> None:
+    def _queue_timed_out(self, live: OpenRequest) -> None:
         if live.timeline.admitted:
             return
         message = (
@@ -203,7 +203,7 @@ class Requests:
         )
         self.fail(live, ChiasmError(Code.TIMEOUT, message))
 
-    def _timed_out(self, live: Live) -> None:
+    def _timed_out(self, live: OpenRequest) -> None:
         if live.tokens:
             stage = f"after {live.tokens} tokens"
         elif live.fetches:
@@ -215,7 +215,7 @@ class Requests:
         self.fail(live, ChiasmError(Code.TIMEOUT, message))
 
 
-def _record(live: Live, call: Call, outcome: Outcome) -> None:
+def _record(live: OpenRequest, call: Call, outcome: Outcome) -> None:
     now = time.monotonic()
     stages_s = (live.prefill or live.timeline.until(now, 0)).stages_s()
     # In a trace, the encoder's own span has the parts of the wait for it.

@@ -12,16 +12,16 @@ from typing import Any
 import grpc
 import msgspec
 
-from chiasm import wire
-from chiasm.checkpoint import Identity
-from chiasm.errors import ChiasmError, Code, internal, invalid
-from chiasm.generation import Generation, Image, Sampling, Span, Token
-from chiasm.limits import MAX_IMAGES, MAX_REQUEST_BYTES
+from chiasm.core.errors import ChiasmError, Code, internal, invalid
+from chiasm.core.generation import Generation, Image, ImageLimits, Sampling, Span, Token
+from chiasm.core.limits import MAX_IMAGES, MAX_REQUEST_BYTES
+from chiasm.models.checkpoint import Identity
 from chiasm.observe.origin import Origin
-from chiasm.rpc import Server
+from chiasm.transport import codec
+from chiasm.transport.rpc import Server
 from chiasm.v1 import common_pb2, llm_pb2, llm_pb2_grpc
 from chiasm_llm.front.intake import Intake
-from chiasm_llm.front.requests import Live, Requests
+from chiasm_llm.front.requests import OpenRequest, Requests
 
 log = logging.getLogger(__name__)
 
@@ -57,14 +57,14 @@ class Servicer(llm_pb2_grpc.LlmServiceServicer):
         self, request: llm_pb2.LlmServiceInfoRequest, context: _Context
     ) -> llm_pb2.LlmServiceInfoResponse:
         if refusal := self._server.refusal():
-            await wire.abort(context, refusal)
+            await codec.abort(context, refusal)
         spec, ready = self._intake.spec, self._intake.ready
         return llm_pb2.LlmServiceInfoResponse(
-            model=wire.identity_to_message(self._identity),
+            model=codec.identity_to_message(self._identity),
             max_model_len=ready.max_model_len,
             max_model_len_reason=ready.reason,
             vocab_size=spec.decoder.vocab,
-            hidden_size=spec.decoder.hidden,
+            hidden_size=spec.feature_width,
             encoder_problem=self._requests.fetcher.encoder_problem() if spec.vision else None,
             load=msgspec.structs.asdict(self._requests.load),
         )
@@ -73,13 +73,13 @@ class Servicer(llm_pb2_grpc.LlmServiceServicer):
         self, request_iterator: AsyncIterator[llm_pb2.GenerateRequest], context: _Context
     ) -> None:
         if refusal := self._server.refusal():
-            await wire.abort(context, refusal)
+            await codec.abort(context, refusal)
         stream = _Stream(self._server, self._requests, self._intake)
         reading = asyncio.ensure_future(stream.read(request_iterator))
         try:
             await stream.write(context)
         except ChiasmError as error:
-            await wire.abort(context, error)
+            await codec.abort(context, error)
         finally:
             reading.cancel()
             stream.cancel_all()
@@ -87,7 +87,7 @@ class Servicer(llm_pb2_grpc.LlmServiceServicer):
 
 @dataclass
 class _Entry:
-    live: Live
+    live: OpenRequest
     # Both are kept until the payloads are whole.
     submit: llm_pb2.Submit | None
     parts: list[list[bytes]]
@@ -222,7 +222,7 @@ def _add_payload(entry: _Entry, payload: llm_pb2.Payload) -> None:
 
 
 def _generation(submit: llm_pb2.Submit, payloads: list[bytes]) -> Generation:
-    if any(image.features and image.features not in wire.FEATURE_TYPES for image in submit.images):
+    if any(image.features and image.features not in codec.FEATURE_TYPES for image in submit.images):
         raise invalid("An image's features have an unknown data type.")
     # Fields that are unset, or zero without being optional, keep their defaults.
     given = {field.name: value for field, value in submit.sampling.ListFields()}
@@ -232,7 +232,7 @@ def _generation(submit: llm_pb2.Submit, payloads: list[bytes]) -> Generation:
     return Generation(
         prompt_ids=submit.prompt_ids[:],
         images=[
-            Image(data, image.max_tiles, wire.FEATURE_TYPES.get(image.features))
+            Image(data, ImageLimits(image.max_tiles), codec.FEATURE_TYPES.get(image.features))
             for image, data in zip(submit.images, payloads, strict=True)
         ],
         spans=[Span(s.image, s.row_start, s.position, s.length) for s in submit.spans],
@@ -247,7 +247,7 @@ def _fill(update: llm_pb2.Update, event: Token | ChiasmError | None) -> None:
     if event is None:
         update.finish_reason = llm_pb2.FINISH_REASON_CANCELLED
     elif isinstance(event, ChiasmError):
-        update.error.CopyFrom(wire.error_to_message(event))
+        update.error.CopyFrom(codec.error_to_message(event))
     else:
         update.token_id = event.id
         if event.finish_reason:

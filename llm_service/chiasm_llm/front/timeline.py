@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from chiasm.generation import Prefill
+from chiasm.core.generation import Prefill
 
 
 @dataclass

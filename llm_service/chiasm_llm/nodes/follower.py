@@ -6,13 +6,13 @@ import logging
 
 import msgspec
 
-from chiasm.dns import resolve
-from chiasm.errors import FatalError
-from chiasm.ports import address, split_address
-from chiasm.process import first_to_end
+from chiasm.core.errors import FatalError
+from chiasm.runtime.process import first_to_end
+from chiasm.transport.addresses import address, split_address
+from chiasm.transport.dns import resolve
 from chiasm_llm.messages import Beat, Failed, RankConfig, ToFront
 from chiasm_llm.nodes.local import LocalRanks
-from chiasm_llm.nodes.wire import (
+from chiasm_llm.nodes.protocol import (
     FromRank,
     Join,
     Leaving,

@@ -7,14 +7,12 @@ from collections.abc import Callable
 
 import msgspec
 
-from chiasm.errors import FatalError
-from chiasm.ports import address, listen
-from chiasm.process import first_to_end
+from chiasm.core.errors import FatalError
+from chiasm.runtime.process import first_to_end
+from chiasm.transport.addresses import address, listen
 from chiasm_llm.messages import Beat, Failed, RankConfig, Ready, Report, ToFront
-from chiasm_llm.nodes.gathering import Gathering
 from chiasm_llm.nodes.local import LocalRanks
-from chiasm_llm.nodes.watchdog import Watchdog
-from chiasm_llm.nodes.wire import (
+from chiasm_llm.nodes.protocol import (
     FromRank,
     Join,
     Peer,
@@ -24,6 +22,8 @@ from chiasm_llm.nodes.wire import (
     gloo_variables,
     name_node,
 )
+from chiasm_llm.nodes.rendezvous import NodeRendezvous
+from chiasm_llm.nodes.watchdog import Watchdog
 
 _CHECK_EVERY_S = 0.25
 # After the first failure, the time in which its cause may still be reported.
@@ -49,7 +49,9 @@ class Leader:
     async def start(self, own: Join) -> None:
         config = self._config
         if config.nodes.nnodes > 1:
-            self._peers = await Gathering(own, config.nodes, config.compute.stall_timeout).wait()
+            self._peers = await NodeRendezvous(
+                own, config.nodes, config.compute.stall_timeout
+            ).wait()
         self._watchdog = Watchdog(config.llm.tp, config.compute.stall_timeout, time.monotonic())
         if not self._peers:
             await self.local.start(config)

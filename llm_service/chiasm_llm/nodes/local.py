@@ -10,7 +10,7 @@ from signal import SIGUSR1
 
 import msgspec
 
-from chiasm.process import describe_exit, spawn
+from chiasm.runtime.process import describe_exit, spawn
 from chiasm_llm.framing import Deframer, frame
 from chiasm_llm.messages import Failed, RankConfig, ToFront, ToRank
 

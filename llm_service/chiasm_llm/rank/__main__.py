@@ -5,22 +5,24 @@ import sys
 
 import msgspec
 
-from chiasm.errors import FatalError
-from chiasm.process import become, exiting
+from chiasm.core.errors import FatalError
+from chiasm.runtime.process import exiting, set_up_process
 from chiasm_llm.messages import Failed, RankConfig
 from chiasm_llm.rank.link import Link
 
 
 def main() -> None:
     config = msgspec.json.decode(sys.argv[1], type=RankConfig)
-    become(f"chiasm-rank-{config.rank}", config.common)
+    set_up_process(f"chiasm-rank-{config.rank}", config.common)
     # A signal to the whole process group is for the front, which needs its ranks while it drains.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     link = Link(config.link_fd)
     with exiting():
         try:
-            from chiasm_llm.rank.startup import run_rank  # after `become`, which sets up OpenMP
+            from chiasm_llm.rank.startup import (
+                run_rank,  # after `set_up_process`, which sets up OpenMP
+            )
 
             run_rank(config, link)
         except FatalError as error:

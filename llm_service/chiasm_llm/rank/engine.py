@@ -5,13 +5,13 @@ from typing import NoReturn
 
 from torch import Tensor
 
-from chiasm.generation import Token
+from chiasm.core.generation import Token
 from chiasm_llm.messages import Abort, Arrived, Load, Report, Submit
+from chiasm_llm.rank.distributed.group import Group
 from chiasm_llm.rank.features import FeatureReader
-from chiasm_llm.rank.group import Group
 from chiasm_llm.rank.link import Link
-from chiasm_llm.rank.runner import Runner
-from chiasm_llm.rank.sampler import Draws, Sampler
+from chiasm_llm.rank.runner import ModelRunner
+from chiasm_llm.rank.sampling.sampler import SampledTokens, Sampler
 from chiasm_llm.scheduling.scheduler import Scheduler
 from chiasm_llm.scheduling.step import Step
 
@@ -22,7 +22,7 @@ class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: Runner,
+        runner: ModelRunner,
         features: FeatureReader,
         sampler: Sampler,
         group: Group,
@@ -38,7 +38,7 @@ class Engine:
 
     def run(self, *, overlap: bool) -> NoReturn:
         """With `overlap`, forward N+1 is launched before token N is read: the GPU never waits."""
-        launched: tuple[Step, Draws] | None = None
+        launched: tuple[Step, SampledTokens] | None = None
         while True:
             self._listen(0)
             step = self._plan()
@@ -70,12 +70,12 @@ class Engine:
         self._group.send_plan(plan)
         return self._runner.forward(plan, partial(self._features.fill, step))
 
-    def _sample(self, step: Step, logits: Tensor) -> tuple[Step, Draws]:
+    def _sample(self, step: Step, logits: Tensor) -> tuple[Step, SampledTokens]:
         draws = self._sampler.draw(step, logits)
         self._runner.share_draws(len(logits), draws.on_device)
         return step, draws
 
-    def _complete(self, step: Step, draws: Draws) -> None:
+    def _complete(self, step: Step, draws: SampledTokens) -> None:
         # Listening meanwhile lets a new request's image start through the encoder.
         while not draws.ready():
             self._listen(_POLL_S)
@@ -109,6 +109,6 @@ class Engine:
             self._reported = load
 
 
-def follow(runner: Runner, group: Group) -> NoReturn:
+def follow(runner: ModelRunner, group: Group) -> NoReturn:
     while True:
         runner.share_draws(len(runner.forward(group.receive_plan())))

@@ -6,7 +6,7 @@ import logging
 import torch
 from torch import Tensor
 
-from chiasm.copier import Copier
+from chiasm.device.copier import Copier
 from chiasm_llm.arena import Arena
 from chiasm_llm.scheduling.step import Features, Step
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chiasm_kernels import BLOCK_TOKENS, Paging
-from chiasm_kernels.paging import most_splits, most_tiles, plan_attention
+from chiasm_kernels import BLOCK_TOKENS, AttentionMetadata
+from chiasm_kernels.attention_metadata import most_splits, most_tiles, plan_attention
 from chiasm_llm.scheduling.budget import Budget
 from chiasm_llm.scheduling.step import Step
 
@@ -60,14 +60,14 @@ class Inputs:
     slots: Tensor
     # The row of each chunk's last token.
     last_rows: Tensor
-    paging: Paging
+    metadata: AttentionMetadata
 
     @classmethod
     def of(cls, plan: Tensor, shape: Shape) -> "Inputs":
         _, *tables, blocks = plan.tensor_split(shape.offsets())
         tokens, positions, slots = (table[: shape.tokens] for table in tables[:3])
-        paging = Paging(blocks, *(table.view(-1, 4) for table in tables[4:]))
-        return cls(tokens, positions, slots, tables[3][: shape.chunks], paging)
+        metadata = AttentionMetadata(blocks, *(table.view(-1, 4) for table in tables[4:]))
+        return cls(tokens, positions, slots, tables[3][: shape.chunks], metadata)
 
 
 class Packer:

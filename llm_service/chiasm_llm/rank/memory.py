@@ -1,6 +1,6 @@
 """Sizes the KV cache, and from it the longest request. Pure arithmetic."""
 
-from chiasm.errors import FatalError
+from chiasm.core.errors import FatalError
 from chiasm.options import LlmOptions
 from chiasm_kernels import BLOCK_TOKENS
 

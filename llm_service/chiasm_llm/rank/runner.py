@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from chiasm_kernels import BLOCK_TOKENS
-from chiasm_llm.rank.decoder import Decoder
 from chiasm_llm.rank.inputs import Header, Inputs, Packer, Shape
+from chiasm_llm.rank.model.decoder import Decoder
 
 
-class Runner:
+class ModelRunner:
     """Its buffers never move, so that CUDA graphs can read them."""
 
     def __init__(

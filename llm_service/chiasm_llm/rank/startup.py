@@ -7,29 +7,29 @@ from typing import NoReturn
 
 import torch
 
-from chiasm import heap
-from chiasm.checkpoint import Checkpoint
-from chiasm.errors import FatalError
-from chiasm.hardware import choose_dtype, free_bytes, open_device, out_of_memory
-from chiasm.memory import plan_memory, token_bytes
+from chiasm.core.errors import FatalError
+from chiasm.device.hardware import choose_dtype, free_bytes, open_device, out_of_memory
+from chiasm.device.weights import Weights
 from chiasm.models import ModelSpec, describe
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.options import LlmOptions
-from chiasm.placement import place
-from chiasm.weights import Weights
+from chiasm.planning.memory import plan_memory, token_bytes
+from chiasm.planning.placement import place
+from chiasm.runtime import heap
 from chiasm_kernels import BLOCK_TOKENS, Probes, select_kernels
 from chiasm_llm.arena import map_arena
 from chiasm_llm.messages import RankConfig, Ready
-from chiasm_llm.rank.decoder import Decoder
+from chiasm_llm.rank.distributed.group import Group
+from chiasm_llm.rank.distributed.rendezvous import meet
 from chiasm_llm.rank.engine import Engine, follow
 from chiasm_llm.rank.features import FeatureReader
-from chiasm_llm.rank.group import Group
 from chiasm_llm.rank.inputs import Packer
 from chiasm_llm.rank.link import Link
-from chiasm_llm.rank.loader import load_decoder
-from chiasm_llm.rank.meeting import meet
 from chiasm_llm.rank.memory import cache_blocks, longest_request
-from chiasm_llm.rank.runner import Runner
-from chiasm_llm.rank.sampler import Sampler
+from chiasm_llm.rank.model.decoder import Decoder
+from chiasm_llm.rank.model.loader import load_decoder
+from chiasm_llm.rank.runner import ModelRunner
+from chiasm_llm.rank.sampling.sampler import Sampler
 from chiasm_llm.scheduling.blocks import BlockPool
 from chiasm_llm.scheduling.budget import step_budget
 from chiasm_llm.scheduling.pages import PagePool
@@ -71,7 +71,7 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
         graphs = bool(group.least(graphs))
         packer = Packer(budget, max(len(s.kv_heads) for s in decoder.shards), bucketed=graphs)
         blocks = _size_cache(decoder, packer, options, link, sharers)
-        runner = Runner(decoder, packer, blocks, link.advance)
+        runner = ModelRunner(decoder, packer, blocks, link.advance)
         if on_gpu:
             runner.warm_up(packer.shapes(), capture=graphs)
     except torch.OutOfMemoryError:
@@ -125,7 +125,7 @@ def _load(
     free = [group.least(own if rank == group.rank else sys.maxsize) for rank in range(group.size)]
     share = options.cache_max_entry_count
     plan = plan_memory(model, free, itemsize=dtype.itemsize, fp8=fp8, cache_share=share)
-    shard, needed = plan.shards[group.rank], plan.cards[group.rank].weight_bytes
+    shard, needed = plan.shards[group.rank], plan.gpus[group.rank].weight_bytes
     if needed > own:
         raise FatalError(
             f"The weights do not fit on {device}: rank {group.rank} needs {needed / 2**30:.1f} GiB "
@@ -165,7 +165,7 @@ def _size_cache(
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        Runner(decoder, packer, 1, link.advance).warm_up(packer.shapes()[:1], capture=False)
+        ModelRunner(decoder, packer, 1, link.advance).warm_up(packer.shapes()[:1], capture=False)
         # Once in the graphs' pool and once outside it, where log-probabilities are computed too.
         working_bytes = 2 * (torch.cuda.max_memory_allocated() - before)
         torch.cuda.empty_cache()

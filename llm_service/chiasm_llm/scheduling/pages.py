@@ -5,7 +5,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 
 from chiasm_llm.messages import Fetch
-from chiasm_llm.scheduling.request import Piece, Request
+from chiasm_llm.scheduling.sequence import FeatureSlice, SequenceState
 
 
 class PagePool:
@@ -20,17 +20,17 @@ class PagePool:
         self._page_rows = page_rows
         self._free = list(range(total))
         # Per request, the runs of consecutive rows of one image that have no pages yet.
-        self._wanted: OrderedDict[int, deque[list[Piece]]] = OrderedDict()
-        self._awaited: dict[int, Piece] = {}
+        self._wanted: OrderedDict[int, deque[list[FeatureSlice]]] = OrderedDict()
+        self._awaited: dict[int, FeatureSlice] = {}
         self._tickets = itertools.count()
 
     @property
     def free(self) -> int:
         return len(self._free)
 
-    def want(self, request: Request) -> None:
+    def want(self, request: SequenceState) -> None:
         """Queues the rows that the prefix cache has not covered."""
-        runs: deque[list[Piece]] = deque()
+        runs: deque[list[FeatureSlice]] = deque()
         following = None
         for span in request.spans:
             done = max(0, request.computed - span.position)
@@ -39,7 +39,7 @@ class PagePool:
                 rows = min(span.length - done, self._page_rows - row % self._page_rows)
                 if following != (span.image, row):
                     runs.append([])
-                runs[-1].append(Piece(span.image, row, span.position + done, rows))
+                runs[-1].append(FeatureSlice(span.image, row, span.position + done, rows))
                 request.pieces.append(runs[-1][-1])
                 following, done = (span.image, row + rows), done + rows
         if runs:
@@ -69,7 +69,7 @@ class PagePool:
         if piece := self._awaited.pop(ticket, None):
             piece.arrived, piece.wide = True, wide
 
-    def forget(self, request: Request) -> list[int]:
+    def forget(self, request: SequenceState) -> list[int]:
         """Withdraws the request's claims, and returns its pages for the caller to release."""
         self._wanted.pop(request.id, None)
         pieces, request.pieces = request.pieces, deque()

@@ -4,12 +4,12 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from chiasm.generation import Logprobs, Token
+from chiasm.core.generation import Logprobs, Token
 from chiasm_llm.messages import Admitted, DropFetches, Load, Notice, Submit
 from chiasm_llm.scheduling.blocks import BlockPool
 from chiasm_llm.scheduling.budget import Budget
 from chiasm_llm.scheduling.pages import PagePool
-from chiasm_llm.scheduling.request import Request
+from chiasm_llm.scheduling.sequence import SequenceState
 from chiasm_llm.scheduling.step import Chunk, Features, Step
 
 
@@ -36,9 +36,9 @@ class Scheduler:
         self._block_tokens = block_tokens
         self._prefix_caching = prefix_caching
         self._rope_switch = rope_switch
-        self._waiting: OrderedDict[int, Request] = OrderedDict()
+        self._waiting: OrderedDict[int, SequenceState] = OrderedDict()
         # In the order of admission.
-        self._running: dict[int, Request] = {}
+        self._running: dict[int, SequenceState] = {}
         self._copies: dict[int, int] = {}
         self._newest_step: Step | None = None
         self._notices: list[Notice] = []
@@ -46,7 +46,7 @@ class Scheduler:
 
     def add(self, submit: Submit) -> None:
         assert submit.limit <= self._blocks.total * self._block_tokens
-        self._waiting[submit.request] = Request(submit, self._block_tokens)
+        self._waiting[submit.request] = SequenceState(submit, self._block_tokens)
         if submit.canary:
             self._waiting.move_to_end(submit.request, last=False)
 
@@ -77,7 +77,7 @@ class Scheduler:
         self._notices += self._pages.grant()
 
     def plan(self) -> Step | None:
-        work: list[tuple[Request, int]] = []
+        work: list[tuple[SequenceState, int]] = []
         prefilling = []
         for request in list(self._running.values()):
             known = request.known
@@ -148,11 +148,11 @@ class Scheduler:
             return 0
         return max(0, count - (used + count) % budget.stride)
 
-    def _in_newest_step(self, request: Request) -> bool:
+    def _in_newest_step(self, request: SequenceState) -> bool:
         step = self._newest_step
         return step is not None and any(chunk.request is request for chunk in reversed(step.chunks))
 
-    def _reserve(self, request: Request) -> bool:
+    def _reserve(self, request: SequenceState) -> bool:
         """Holds the cached prefix, and new blocks for all the other known tokens."""
         size, shared = self._block_tokens, []
         cached, partial = 0, None
@@ -180,7 +180,7 @@ class Scheduler:
         request.published = len(shared) * size
         return True
 
-    def _grow(self, request: Request) -> bool:
+    def _grow(self, request: SequenceState) -> bool:
         """Adds a block, preempting the latest arrivals for it, down to the request itself."""
         while (block := self._blocks.acquire((), 1)) is None:
             victim = next(reversed(self._running.values()))
@@ -191,7 +191,7 @@ class Scheduler:
         request.blocks.extend(block)
         return True
 
-    def _requeue(self, request: Request) -> None:
+    def _requeue(self, request: SequenceState) -> None:
         self._release(request)
         self._waiting[request.id] = request
         self._waiting.move_to_end(request.id, last=False)
@@ -199,7 +199,7 @@ class Scheduler:
     def _rope_offset(self, length: int) -> int:
         return self._rope_switch if self._rope_switch and length > self._rope_switch else 0
 
-    def _add_chunk(self, step: Step, request: Request, count: int, row: int) -> None:
+    def _add_chunk(self, step: Step, request: SequenceState, count: int, row: int) -> None:
         start, stop = request.computed, request.computed + count
         tokens = request.tokens[start:stop] or array("i", [-1 - request.unread_row])
         pieces = request.pieces
@@ -231,15 +231,15 @@ class Scheduler:
                 self._blocks.publish(request.prefixes.name(length), block)
             request.published = stop
 
-    def _caches(self, request: Request) -> bool:
+    def _caches(self, request: SequenceState) -> bool:
         return self._prefix_caching and not request.canary
 
-    def _end(self, request: Request) -> None:
+    def _end(self, request: SequenceState) -> None:
         request.ended = True
         if self._waiting.pop(request.id, None) is None:
             self._release(request)
 
-    def _release(self, request: Request) -> None:
+    def _release(self, request: SequenceState) -> None:
         """The one place where a request gives up its blocks and pages."""
         del self._running[request.id]
         if self._copies:

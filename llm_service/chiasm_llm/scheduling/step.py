@@ -3,14 +3,14 @@
 from array import array
 from dataclasses import dataclass, field
 
-from chiasm_llm.scheduling.request import Request
+from chiasm_llm.scheduling.sequence import SequenceState
 
 
 @dataclass(slots=True)
 class Chunk:
     """Consecutive positions of one request. The logits of its last one are computed."""
 
-    request: Request
+    request: SequenceState
     start: int
     count: int
     rope_offset: int

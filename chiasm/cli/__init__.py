@@ -1,0 +1,1 @@
+"""The `chiasm` command and its subcommands."""

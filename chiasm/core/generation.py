@@ -1,0 +1,95 @@
+"""What the gateway asks of the LLM service and what comes back, as plain data."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length"]
+FeatureType = Literal["float16", "float32"]
+
+
+class Sampling(Struct, frozen=True):
+    """As `Sampling` in llm.proto, with the seed fixed."""
+
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_logprobs: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    banned_sequences: list[list[int]] = []
+    grammar: str = ""
+
+    def adjusts_logits(self) -> bool:
+        """Whether it has a penalty, a bias or a forbidden token."""
+        penalises = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(penalises or self.logit_bias or self.min_tokens or self.banned_sequences)
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """`length` rows of an image, from `row_start`, at the prompt's `position`."""
+
+    image: int
+    row_start: int
+    position: int
+    length: int
+
+
+class ImageLimits(Struct, frozen=True):
+    """Bounds on how a picture is resized. 0 means the checkpoint's default."""
+
+    # Without the thumbnail.
+    max_tiles: int = 0
+
+
+class Image(Struct, frozen=True):
+    """An image file or, if `features` is set, ready-made rows of that type."""
+
+    data: bytes
+    limits: ImageLimits = ImageLimits()
+    features: FeatureType | None = None
+
+
+class Generation(Struct, frozen=True):
+    """As `Submit` in llm.proto."""
+
+    prompt_ids: list[int]
+    images: list[Image] = []
+    spans: list[Span] = []
+    sampling: Sampling = Sampling()
+    max_tokens: int = 0
+    stop_token_ids: list[int] = []
+    output_ids: list[int] = []
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Prefill(Struct, frozen=True, array_like=True):
+    """As `Prefill` in llm.proto."""
+
+    cached_tokens: int = 0
+    hash_s: float = 0.0
+    queue_s: float = 0.0
+    decode_s: float = 0.0
+    encode_s: float = 0.0
+    transfer_s: float = 0.0
+    prefill_s: float = 0.0
+
+    def stages_s(self) -> dict[str, float]:
+        return {name.removesuffix("_s"): getattr(self, name) for name in self.__struct_fields__[1:]}
+
+
+class Token(Struct, frozen=True, array_like=True, gc=False):
+    id: int
+    finish_reason: FinishReason | None = None
+    logprobs: Logprobs | None = None
+    prefill: Prefill | None = None

@@ -1,0 +1,141 @@
+"""The classes that configure a pipeline's services, and their translation into settings."""
+
+import dataclasses
+import json
+import os
+import warnings
+from collections.abc import Set
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Self
+
+import typer
+
+from chiasm.core.errors import FatalError
+from chiasm.options import (
+    CommonOptions,
+    ComputeOptions,
+    EncoderOptions,
+    GatewayOptions,
+    LauncherOptions,
+    LlmOptions,
+    lmdeploy,
+)
+from chiasm.options.command import app_of
+from chiasm.options.declaring import as_argument
+from chiasm.runtime.launcher import DeploymentSettings
+
+_GROUPS = (CommonOptions, ComputeOptions, EncoderOptions, LlmOptions, LauncherOptions)
+_OPTIONS = {field.name for group in _GROUPS for field in dataclasses.fields(group)}
+
+
+class _EngineConfig(SimpleNamespace):
+    """None leaves a choice to Chiasm. `others` are LMDeploy's other fields, or our own options."""
+
+    def __init__(
+        self,
+        *,
+        tp: int = 1,
+        session_len: int | None = None,
+        max_batch_size: int | None = None,
+        cache_max_entry_count: float = 0.8,
+        enable_prefix_caching: bool | None = None,
+        dtype: str = "auto",
+        **others: Any,
+    ) -> None:
+        _check_names(others, lmdeploy.NAMES | _OPTIONS | {"model_name"})
+        super().__init__(
+            tp=tp,
+            session_len=session_len,
+            max_batch_size=max_batch_size,
+            cache_max_entry_count=cache_max_entry_count,
+            enable_prefix_caching=enable_prefix_caching,
+            dtype=dtype,
+            **others,
+        )
+
+
+class TurbomindEngineConfig(_EngineConfig):
+    """Chiasm has one engine, so this and `PytorchEngineConfig` are alike."""
+
+
+class PytorchEngineConfig(_EngineConfig):
+    """Chiasm has one engine, so this and `TurbomindEngineConfig` are alike."""
+
+
+@dataclass
+class VisionConfig:
+    """Changes nothing: the encoder sizes its own batches, and any thread may call a pipeline."""
+
+    max_batch_size: int = 1
+    thread_safe: bool = False
+
+
+@dataclass
+class ChatTemplateConfig:
+    """`model_name` is a template's name or a Jinja file; `meta_instruction` the system prompt."""
+
+    model_name: str | None = None
+    _: KW_ONLY
+    meta_instruction: str | None = None
+    stop_words: list[str] | None = None
+    capability: str | None = None
+    model_path: str | None = None
+
+    @classmethod
+    def from_json(cls, file_or_string: str | os.PathLike[str]) -> Self:
+        text, config = os.fspath(file_or_string), cls()
+        is_json = text.lstrip().startswith("{")
+        vars(config).update(json.loads(text if is_json else Path(text).read_bytes()))
+        return config
+
+
+def check_template(config: ChatTemplateConfig) -> None:
+    """Other attributes would be LMDeploy's role markers, which change the prompt."""
+    known = {field.name for field in dataclasses.fields(config)}
+    others = [name for name, value in vars(config).items() if name not in known and value]
+    if others or config.capability not in (None, "chat"):
+        raise ValueError(
+            f"ChatTemplateConfig.{(others or ['capability'])[0]} is not supported. Write the "
+            "template in Jinja, and give its file as model_name."
+        )
+
+
+def settings_of(model: str, options: dict[str, Any], template: str | None) -> DeploymentSettings:
+    """Options are checked by the command line's own parser."""
+    try:
+        ours = lmdeploy.translate(options, str, warn)
+    except FatalError as error:
+        raise ValueError(str(error)) from None
+    _check_names(ours, _OPTIONS)
+    found: list[DeploymentSettings] = []
+
+    def keep(
+        common: CommonOptions,
+        compute: ComputeOptions,
+        encoder: EncoderOptions,
+        llm: LlmOptions,
+        launcher: LauncherOptions,
+    ) -> None:
+        gateway = GatewayOptions(chat_template=template)
+        found.append(DeploymentSettings(model, common, compute, encoder, llm, gateway, launcher))
+
+    parser = typer.main.get_command(app_of(keep))
+    arguments = [as_argument(name, value) for name, value in ours.items()]
+    try:
+        with parser.make_context("pipeline", arguments) as context:
+            parser.invoke(context)
+    except typer.BadParameter as error:
+        raise ValueError(error.format_message()) from None
+    return found[0]
+
+
+def warn(message: str) -> None:
+    """From this one line, so that Python shows each message once."""
+    warnings.warn(message, stacklevel=1)
+
+
+def _check_names(given: dict[str, Any], known: Set[str]) -> None:
+    if unknown := given.keys() - known:
+        raise TypeError(f"{min(unknown)!r} is not an option of a pipeline.")

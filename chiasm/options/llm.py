@@ -1,0 +1,51 @@
+"""The options of the LLM service."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated
+
+from chiasm.options.declaring import option, positive, share
+
+
+class Quantization(StrEnum):
+    FP8 = "fp8"
+
+
+@dataclass(frozen=True)
+class LlmOptions:
+    tp: Annotated[int, option("LLM", "Tensor-parallel ranks.", min=1)] = 1
+    quantization: Annotated[
+        Quantization | None, option("LLM", "Round the decoder's linear layers while loading.")
+    ] = None
+    session_len: Annotated[
+        int | None,
+        option("LLM", "The most tokens in a prompt and its answer. Default: the model's.", min=2),
+    ] = None
+    cache_max_entry_count: Annotated[
+        float,
+        option("LLM", "The KV cache's share of the memory that is left.", callback=share),
+    ] = 0.8
+    kv_cache_tokens: Annotated[
+        int | None,
+        option("LLM", "An exact KV cache size instead, rounded up to 64 tokens.", min=1),
+    ] = None
+    prefix_caching: Annotated[
+        bool, option("LLM", "Reuse the KV cache of prompts that begin alike.")
+    ] = True
+    max_batch_size: Annotated[
+        int, option("LLM", "The most requests that run at once.", min=1, max=1024)
+    ] = 256
+    max_queue_size: Annotated[
+        int, option("LLM", "How many more may wait. Further ones get 429.", min=0)
+    ] = 4096
+    queue_timeout: Annotated[
+        float,
+        option("LLM", "Seconds in which a request must leave the queue.", callback=positive),
+    ] = 600.0
+    feature_buffer_mib: Annotated[
+        int, option("LLM", "Host memory for features that await prefill.", min=1)
+    ] = 256
+    canary_interval: Annotated[
+        float,
+        option("LLM", "Seconds between checks that answers have not drifted.", callback=positive),
+    ] = 60.0

@@ -1,0 +1,171 @@
+"""Runs the three services on this machine."""
+
+import dataclasses
+import json
+import threading
+import time
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Self
+
+from chiasm.core.errors import FatalError
+from chiasm.models import describe
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.observe.observer import MONITORS_VARIABLE
+from chiasm.options import (
+    CommonOptions,
+    ComputeOptions,
+    EncoderOptions,
+    GatewayOptions,
+    LauncherOptions,
+    LlmOptions,
+    NodeOptions,
+    to_arguments,
+)
+from chiasm.planning.placement import place_services
+from chiasm.runtime.children import EXIT_S, Children, responds
+from chiasm.runtime.supervisor import Supervised
+from chiasm.transport.addresses import listen
+
+_POLL_S = 0.1
+
+
+@dataclass(frozen=True)
+class DeploymentSettings:
+    model: str
+    common: CommonOptions
+    compute: ComputeOptions
+    encoder: EncoderOptions
+    llm: LlmOptions
+    gateway: GatewayOptions
+    launcher: LauncherOptions
+    nodes: NodeOptions = field(default_factory=NodeOptions)
+
+
+class Deployment:
+    """A context manager: entering waits until requests can be answered, leaving stops everything.
+
+    The inner services open no port. A node other than 0 runs only its share of the ranks.
+    """
+
+    def __init__(self, settings: DeploymentSettings) -> None:
+        self.encoders: list[str] = []
+        self._settings = settings
+        # The service that requests enter by, and that therefore stops first.
+        self._entrance: Supervised | None = None
+
+    def __enter__(self) -> Self:
+        self._children = Children(self._settings.common, self._settings.compute)
+        self._gateway = self._gateway_options()
+        self.url = self._gateway.url
+        try:
+            self._start()
+            while not self._is_up():
+                self.check(restart=False)
+                time.sleep(_POLL_S)
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.stop()
+
+    def check(self, *, restart: bool = True) -> None:
+        self._children.check(restart=restart)
+
+    def drain(self) -> None:
+        """Lets running requests finish, with the services that they need still there."""
+        assert self._entrance is not None
+        self._entrance.terminate()
+        self._entrance.wait_or_kill(time.monotonic() + self._settings.common.drain_timeout + EXIT_S)
+
+    def stop(self) -> None:
+        try:
+            if self._entrance:  # without it, the others have nothing to wait for
+                self._entrance.wait_or_kill(0)
+        finally:
+            self._children.stop()
+
+    def _gateway_options(self) -> GatewayOptions:
+        return self._settings.gateway
+
+    def _is_up(self) -> bool:
+        if self._settings.nodes.node_rank:
+            return responds(self._children.monitors["llm"], "/readyz", 2)
+        return responds(self.url, "/health", 2)
+
+    def _start(self) -> None:
+        s, gateway, children = self._settings, self._gateway, self._children
+        own_ranks, leads = s.nodes.own_ranks(s.llm.tp), s.nodes.node_rank == 0
+        if leads:  # to fail before a download
+            listen(gateway.host, gateway.port).close()
+            gateway.read_api_keys()
+        checkpoint = Checkpoint.open(s.model, s.common.revision)
+        count = s.launcher.encoders if describe(checkpoint).vision and leads else 0
+        ranks, devices = place_services(
+            s.compute.device, s.encoder.encoder_device, len(own_ranks), count
+        )
+        checkpoint.fetch_weights()
+
+        self.encoders = children.add_encoders(checkpoint, s.encoder, devices)
+        compute = dataclasses.replace(
+            s.compute, device="cpu" if "cpu" in ranks else ",".join(ranks)
+        )
+        arguments = [*to_arguments(compute, s.llm, s.nodes), f"--listen={children.address('llm')}"]
+        if self.encoders:
+            arguments.append(f"--encoder={','.join(self.encoders)}")
+        if set(devices) & set(ranks) - {"cpu"}:
+            arguments.append("--wait-for-encoder")
+        self._entrance = children.add("llm", "LLM service", checkpoint, arguments)
+        if leads:
+            # Keys stay out of the arguments, which every user of the machine can read.
+            env = {
+                "CHIASM_API_KEYS": gateway.api_keys or "",
+                MONITORS_VARIABLE: json.dumps(children.monitors),
+            }
+            arguments = to_arguments(dataclasses.replace(gateway, api_keys=None))
+            arguments.append(f"--llm={children.address('llm')}")
+            self._entrance = children.add("gateway", "gateway", checkpoint, arguments, env)
+
+
+class PrivateDeployment(Deployment):
+    """For one client in this process. It opens no port, and a thread restarts what fails."""
+
+    def __init__(self, settings: DeploymentSettings) -> None:
+        super().__init__(settings)
+        self._failure: FatalError | None = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._supervise, name="supervisor", daemon=True)
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self._thread.start()
+        return self
+
+    def check_alive(self) -> None:
+        """Raises once the services will not answer again."""
+        if self._stopping.is_set():
+            raise FatalError("The services have been closed.")
+        if self._failure:
+            raise FatalError(str(self._failure))
+
+    def stop(self) -> None:
+        self._stopping.set()
+        # The garbage collector may call this on any thread.
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join()
+        super().stop()
+
+    def _gateway_options(self) -> GatewayOptions:
+        host = self._children.address("gateway")
+        return dataclasses.replace(self._settings.gateway, host=host, access_log=False)
+
+    def _supervise(self) -> None:
+        try:
+            while not self._stopping.wait(_POLL_S):
+                self.check()
+        except FatalError as error:
+            self._failure = error

@@ -1,0 +1,1 @@
+"""How the services reach each other: gRPC, HTTP, TLS, addresses and the replica pool."""

@@ -1,0 +1,101 @@
+"""Draws a step's tokens on rank 0, and brings them to the host without waiting."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from chiasm.core.generation import Logprobs
+from chiasm.core.limits import MAX_TOP_LOGPROBS
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.tokenizer import load_tokenizer
+from chiasm_kernels import Kernels
+from chiasm_llm.rank.sampling.grammars import Grammars
+from chiasm_llm.rank.sampling.penalties import apply_penalties
+from chiasm_llm.rank.transfer import upload
+from chiasm_llm.scheduling.step import Step
+
+# Below this temperature a draw is greedy; dividing by it could overflow.
+_COLDEST = 1e-5
+
+
+@dataclass(frozen=True)
+class SampledTokens:
+    """The host tensors are being filled until `ready()`."""
+
+    on_device: Tensor
+    tokens: Tensor
+    # The alternatives wanted, for each row that wants log-probabilities; then one row for each.
+    wanted: dict[int, int]
+    logprobs: tuple[Tensor, ...]
+    event: torch.cuda.Event | None
+
+    def ready(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def read(self) -> tuple[list[int], dict[int, Logprobs]]:
+        rows = zip(self.wanted.items(), *(part.tolist() for part in self.logprobs), strict=True)
+        return self.tokens.tolist(), {
+            row: Logprobs(chosen, ids[:count], best[:count])
+            for (row, count), chosen, best, ids in rows
+        }
+
+
+class Sampler:
+    def __init__(self, checkpoint: Checkpoint, vocab: int, kernels: Kernels) -> None:
+        self.grammars = Grammars(load_tokenizer(checkpoint), vocab)
+        self._kernels = kernels
+
+    def draw(self, step: Step, logits: Tensor) -> SampledTokens:
+        """Call it once every earlier step is complete: penalties and grammars read their draws."""
+        settings: list[float] = []
+        seeds, positions, guided, wanted = [], [], [], {}
+        for row, chunk in enumerate(step.chunks):
+            sampling = chunk.request.sampling
+            warm = chunk.draws and sampling.temperature >= _COLDEST
+            settings += (
+                sampling.temperature * warm,
+                sampling.top_k,
+                sampling.top_p,
+                sampling.min_p,
+            )
+            seeds.append(sampling.seed)
+            positions.append(chunk.start + chunk.count - chunk.request.prompt_tokens if warm else 0)
+            if chunk.draws and sampling.top_logprobs is not None:
+                wanted[row] = sampling.top_logprobs
+            if sampling.grammar and chunk.draws and not chunk.request.ended:
+                guided.append(row)
+
+        device = logits.device
+        if wanted:
+            rows = upload(np.array(list(wanted)), device)
+            unadjusted = logits[rows].log_softmax(-1)
+        apply_penalties(step, logits)
+        if guided:
+            self.grammars.apply(step, guided, logits)
+        tokens = self._kernels.sample(
+            logits,
+            upload(np.array(settings, np.float32).reshape(-1, 4), device),
+            upload(_keys(seeds, positions), device),
+        )
+        logprobs: tuple[Tensor, ...] = ()
+        if wanted:
+            chosen = unadjusted.gather(1, tokens[rows, None].clamp(min=0).long())[:, 0]
+            logprobs = (chosen, *unadjusted.topk(min(MAX_TOP_LOGPROBS, logits.shape[1])))
+        host_tokens, *host_logprobs = (t.to("cpu", non_blocking=True) for t in (tokens, *logprobs))
+        event = torch.cuda.current_stream().record_event() if logits.is_cuda else None
+        return SampledTokens(tokens, host_tokens, wanted, tuple(host_logprobs), event)
+
+
+def _keys(seeds: list[int], positions: list[int]) -> np.ndarray:
+    """Mixes each seed with its output position (SplitMix64), into two int32."""
+    x = _mix(np.array(seeds, np.uint64)) + np.array(positions, np.uint64) * 0x9E3779B97F4A7C15
+    return _mix(x).view(np.int32).reshape(-1, 2)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
+    x = (x ^ x >> 27) * 0x94D049BB133111EB
+    mixed: np.ndarray = x ^ x >> 31
+    return mixed

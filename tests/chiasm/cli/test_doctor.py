@@ -1,0 +1,43 @@
+import subprocess
+import sys
+
+import pytest
+
+from chiasm import __version__
+from tests.support.crafting import crafted
+
+
+def run(module, *arguments):
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    print(done.stdout, done.stderr)
+    return done.returncode, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "options, facts",
+    [
+        (["--device=cpu", "--tp=2"], ["gloo over cpu,cpu", "rank 1: weights"]),
+        pytest.param([], ["NCCL over cuda:0", "NVIDIA driver", "Topology"], marks=pytest.mark.gpu),
+    ],
+    ids=["cpu", "gpu"],
+)
+def test_the_report(tiny, options, facts):
+    status, report = run("chiasm", "doctor", tiny, "--kv-cache-tokens=1024", *options)
+    assert status == 0
+    facts = [
+        *facts,
+        f"chiasm {__version__}",
+        "/dev/shm",
+        "decode_attention: equals its reference op",
+    ]
+    for fact in [*facts, "1024 tokens of KV cache", "All checks passed"]:
+        assert fact in report
+
+
+def test_a_model_that_does_not_fit(tiny, tmp_path):
+    with crafted(tiny, tmp_path / "huge") as (_, config):
+        config["text_config"]["intermediate_size"] = 1 << 32
+    status, report = run("chiasm", "check_env", tmp_path / "huge", "--device=cpu")
+    assert status == 1
+    assert "GiB short" in report and "does not fit. Raise --tp" in report
