@@ -68,12 +68,18 @@ def internal(error: BaseException) -> ChiasmError:
 
 
 def prompt_too_long(text_tokens: int, image_tokens: int, limit: int, reason: str) -> ChiasmError:
-    shorten = "Shorten the text"
+    """`reason` says what sets the limit."""
+    remedy = "Shorten the text"
     if image_tokens:
-        shorten += ", send fewer images or cut them into fewer tiles with max_dynamic_patch"
-    return ChiasmError(
-        Code.CONTEXT_LENGTH_EXCEEDED,
+        remedy += ", send fewer images, or shrink them with max_dynamic_patch or max_pixels"
+    return context_exceeded(
+        limit,
         f"The prompt has {text_tokens + image_tokens} tokens ({text_tokens} of text and "
-        f"{image_tokens} of images), but prompt and answer together are limited to {limit}. "
-        f"{shorten}. {reason}",
+        f"{image_tokens} of images), which leaves no room for an answer. {remedy}. {reason}",
     )
+
+
+def context_exceeded(limit: int, details: str) -> ChiasmError:
+    """The message begins as OpenAI's does, since clients such as LiteLLM match on those words."""
+    message = f"This model's maximum context length is {limit} tokens. {details}"
+    return ChiasmError(Code.CONTEXT_LENGTH_EXCEEDED, message)
