@@ -1,10 +1,10 @@
 {{/* Each component's command line, as a YAML list. */}}
 
-{{- define "chiasm.options.command" -}}
+{{- define "chiasm.command" -}}
 {{- $values := .root.Values -}}
-{{- $ports := get (include "chiasm.transport.addresses" .root | fromYaml) .component -}}
+{{- $ports := get (include "chiasm.ports" .root | fromYaml) .component -}}
 {{- $host := contains ":" $values.listenAddress | ternary (printf "[%s]" $values.listenAddress) $values.listenAddress -}}
-{{ include (printf "chiasm.options.command.%s" .component) .root }}
+{{ include (printf "chiasm.command.%s" .component) .root }}
 {{- if ne .component "gateway" }}
 - "--listen={{ $host }}:{{ $ports.grpc }}"
 - --device={{ $values.gpu.enabled | ternary "cuda" "cpu" }}
@@ -31,8 +31,8 @@
 - {{ quote $values.model }}
 {{- end -}}
 
-{{- define "chiasm.options.command.gateway" -}}
-{{- $ports := include "chiasm.transport.addresses" . | fromYaml -}}
+{{- define "chiasm.command.gateway" -}}
+{{- $ports := include "chiasm.ports" . | fromYaml -}}
 {{- $llm := include "chiasm.componentName" (dict "root" . "component" "llm") -}}
 {{- $targets := list (printf "%s:%v" $llm $ports.llm.grpc) -}}
 {{- if gt (int .Values.llm.nodes) 1 -}}
@@ -60,8 +60,8 @@
 {{- end }}
 {{- end -}}
 
-{{- define "chiasm.options.command.llm" -}}
-{{- $ports := include "chiasm.transport.addresses" . | fromYaml -}}
+{{- define "chiasm.command.llm" -}}
+{{- $ports := include "chiasm.ports" . | fromYaml -}}
 {{- $nodes := int .Values.llm.nodes -}}
 {{- if gt $nodes 1 -}}
 {{- $llm := include "chiasm.componentName" (dict "root" . "component" "llm") -}}
@@ -89,6 +89,6 @@
 {{- end }}
 {{- end -}}
 
-{{- define "chiasm.options.command.encoder" -}}
+{{- define "chiasm.command.encoder" -}}
 - chiasm-encoder
 {{- end -}}

@@ -44,7 +44,7 @@ labels:
 gateway llm{{ if and .Values.encoder.enabled (not .Values.encoder.colocate) }} encoder{{ end }}
 {{- end -}}
 
-{{- define "chiasm.transport.addresses" -}}
+{{- define "chiasm.ports" -}}
 gateway: {http: 23333, grpc: 23334, monitor: 23338}
 llm: {grpc: 23335, monitor: 23338{{ if gt (int .Values.llm.nodes) 1 }}, nodes: 23337{{ end }}}
 encoder: {grpc: 23336, monitor: 23338}

@@ -4,7 +4,7 @@
 {{- $own := get $values .component -}}
 {{- $isGateway := eq .component "gateway" -}}
 {{- $onGpu := and $values.gpu.enabled (not $isGateway) -}}
-{{- $ports := get (include "chiasm.transport.addresses" .root | fromYaml) .component -}}
+{{- $ports := get (include "chiasm.ports" .root | fromYaml) .component -}}
 {{- /* A gateway needs no weights, so it need not be where the chart's claim can be mounted. */ -}}
 {{- $claim := and $isGateway (not (hasPrefix "/" $values.model)) | ternary $values.cache.existingClaim (include "chiasm.cacheClaim" .root) -}}
 {{- $secrets := dict "mtls" $values.mtls.existingSecret -}}
@@ -50,7 +50,7 @@ spec:
       image: {{ include "chiasm.image" . | quote }}
       imagePullPolicy: {{ $values.image.pullPolicy }}
       args:
-        {{- include "chiasm.options.command" . | trim | nindent 8 }}
+        {{- include "chiasm.command" . | trim | nindent 8 }}
       env:
         - {name: HF_HOME, value: /cache/huggingface}
         {{- /* Triton replaces files that other pods have open, which NFS does not survive. */}}

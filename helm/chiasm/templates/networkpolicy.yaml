@@ -3,7 +3,7 @@
 {{- $callers := dict "gateway" "test" "llm" "gateway" "encoder" "llm" }}
 {{- range $component := include "chiasm.components" . | splitList " " }}
 {{- $this := dict "root" $ "component" $component }}
-{{- $ports := get (include "chiasm.transport.addresses" $ | fromYaml) $component }}
+{{- $ports := get (include "chiasm.ports" $ | fromYaml) $component }}
 {{- $clients := eq $component "gateway" | ternary $.Values.networkPolicy.clients list }}
 ---
 apiVersion: networking.k8s.io/v1

@@ -15,7 +15,7 @@ spec:
   selector:
     {{- include "chiasm.selector" $this | nindent 4 }}
   ports:
-    {{- range $name, $port := get (include "chiasm.transport.addresses" $ | fromYaml) $component }}
+    {{- range $name, $port := get (include "chiasm.ports" $ | fromYaml) $component }}
     - {name: {{ $name }}, port: {{ $port }}, targetPort: {{ $name }}}
     {{- end }}
 {{- end }}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from chiasm.batch.job import Job
+from chiasm.batch.job import BatchJob
 from chiasm.lmdeploy_compat.engine import settings_of
 from chiasm.options.client import BatchOptions
 from tests.support.fake_gateway import answer_to
@@ -179,7 +179,7 @@ def test_large_pictures_wait_for_room(tmp_path, out, monkeypatch):
     (tmp_path / "big.png").write_bytes(bytes(200_000))
     source = jsonl(tmp_path, *[{"image": "big.png", "prompt": "?"}] * 100)
     with Fake(delay_s=0.3) as fake:
-        Job(source, BatchOptions()).run(settings_of(fake.url, {}, None), None, out)
+        BatchJob(source, BatchOptions()).run(settings_of(fake.url, {}, None), None, out)
         assert fake.state()["peak"] <= 4 + 16  # the budget, and one for each reader
     assert set(texts(out).values()) == {answer_to("?", bytes(200_000))}
 
