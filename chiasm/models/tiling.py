@@ -1,7 +1,11 @@
-"""How an image is cut into tiles, and where their rows go in the prompt."""
+"""How a picture is resized and cut into tiles, and where their feature rows go in the prompt.
+
+A tile is what the vision tower attends over: a grid of patches. Most families cut a picture into
+squares of one size. Those that read it at its own resolution make the whole picture one tile.
+"""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from chiasm.core.generation import ImageLimits
 
@@ -14,23 +18,34 @@ class Run(NamedTuple):
     stop: int
 
 
-# A model's learned separator rows pass for a tile of this number.
+# The tile number that stands for a model's learned separator rows.
 SEPARATORS = -1
 LINE_END, GRID_END = Run(SEPARATORS, 0, 1), Run(SEPARATORS, 1, 2)
 
 
 @dataclass(frozen=True)
 class TilePlan:
-    """Tiles are numbered row by row, and the thumbnail comes last."""
+    """The preprocessing of one picture, worked out from its size alone.
+
+    Tiles are numbered left to right and top to bottom, and the thumbnail comes last.
+    """
 
     grid_columns: int
     grid_rows: int
-    # The (width, height) that the picture takes in turn. The last is centred on a white canvas
-    # of whole tiles, if it does not fill one.
+    # The (width, height) of each resize, in order. The last is centred on a white canvas of whole
+    # tiles, if it does not fill one.
     resizes: tuple[tuple[int, int], ...]
     # The thumbnail shrinks the picture after this many of the resizes. None: there is none.
     thumbnail_after: int | None
     rows_per_tile: int
+    # The (time, height, width) grid that the feature rows form, for M-RoPE. None: the model gives
+    # them consecutive positions, as it does text.
+    row_grid: tuple[int, int, int] | None = None
+
+    @property
+    def resized(self) -> tuple[int, int]:
+        """The (width, height) at which the model sees the picture."""
+        return self.resizes[-1]
 
     @property
     def tiles(self) -> int:
@@ -57,11 +72,16 @@ class TilePlan:
 
 
 class Tiler(Protocol):
+    """A model family's rule for planning pictures."""
+
+    # The fields of `ImageLimits` that `plan` reads. The others do not apply to this family.
+    limits: ClassVar[frozenset[str]]
+
     @property
     def rows_per_tile(self) -> int: ...
 
     def plan(self, width: int, height: int, limits: ImageLimits) -> TilePlan:
-        """`width` and `height` are those of the upright picture."""
+        """Takes the upright picture's size. Raises `ChiasmError` if the model cannot read it."""
         ...
 
     def layout(self, plan: TilePlan) -> tuple[str, list[int]]:

@@ -37,6 +37,14 @@ class VisionSpec:
     by_column: bool = False
     # Whether the thumbnail is bicubic without antialiasing or rounding, unlike any of Pillow's.
     raw_thumbnail: bool = False
+    # DeepStack: the layers whose output is also projected. A feature row holds the main features,
+    # then those of each of these layers.
+    deepstack: tuple[int, ...] = ()
+
+    @property
+    def page_rows(self) -> int:
+        """Feature rows in one page of the LLM service's buffer: one tile's, where that is fixed."""
+        return self.tiler.rows_per_tile
 
 
 def vision_shapes(spec: VisionSpec, columns: int) -> dict[str, Shape]:

@@ -27,16 +27,22 @@ class EncoderServiceInfoResponse(_message.Message):
     def __init__(self, model: _Optional[_Union[_common_pb2.ModelIdentity, _Mapping]] = ..., hidden_size: _Optional[int] = ..., calls: _Optional[int] = ..., tiles_encoded: _Optional[int] = ..., tiles_waiting: _Optional[int] = ..., cache_bytes: _Optional[int] = ...) -> None: ...
 
 class EncodeRequest(_message.Message):
-    __slots__ = ("image", "max_tiles", "row_start", "row_stop")
+    __slots__ = ("image", "max_tiles", "row_start", "row_stop", "min_pixels", "max_pixels", "cache_salt")
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     MAX_TILES_FIELD_NUMBER: _ClassVar[int]
     ROW_START_FIELD_NUMBER: _ClassVar[int]
     ROW_STOP_FIELD_NUMBER: _ClassVar[int]
+    MIN_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     image: bytes
     max_tiles: int
     row_start: int
     row_stop: int
-    def __init__(self, image: _Optional[bytes] = ..., max_tiles: _Optional[int] = ..., row_start: _Optional[int] = ..., row_stop: _Optional[int] = ...) -> None: ...
+    min_pixels: int
+    max_pixels: int
+    cache_salt: bytes
+    def __init__(self, image: _Optional[bytes] = ..., max_tiles: _Optional[int] = ..., row_start: _Optional[int] = ..., row_stop: _Optional[int] = ..., min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
 
 class EncodeResponse(_message.Message):
     __slots__ = ("row_start", "features", "image_rows", "decode_s", "encode_s")

@@ -27,6 +27,7 @@ if _version_not_supported:
 
 class EncoderServiceStub:
     """Turns images into the feature rows that a language model reads in place of placeholder tokens.
+    The vision tower encodes tiles; a picture that is read at its own resolution is one tile.
     An encoder holds no state but a cache, so any call may be retried, on any replica.
     """
 
@@ -50,6 +51,7 @@ class EncoderServiceStub:
 
 class EncoderServiceServicer:
     """Turns images into the feature rows that a language model reads in place of placeholder tokens.
+    The vision tower encodes tiles; a picture that is read at its own resolution is one tile.
     An encoder holds no state but a cache, so any call may be retried, on any replica.
     """
 
@@ -97,6 +99,7 @@ def add_EncoderServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class EncoderService:
     """Turns images into the feature rows that a language model reads in place of placeholder tokens.
+    The vision tower encodes tiles; a picture that is read at its own resolution is one tile.
     An encoder holds no state but a cache, so any call may be retried, on any replica.
     """
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from chiasm.core.generation import ImageLimits
 from chiasm.models.checkpoint import Checkpoint
@@ -36,6 +37,8 @@ _TOWER_DEFAULTS: Config = {
 @dataclass(frozen=True)
 class Idefics3Tiler:
     """Scales the picture's longer side to `longest_px`, then stretches it to whole tiles."""
+
+    limits: ClassVar = frozenset({"max_tiles"})
 
     tile_px: int
     rows_per_tile: int

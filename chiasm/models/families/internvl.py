@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from chiasm.core.generation import ImageLimits
 from chiasm.models.checkpoint import Checkpoint
@@ -41,6 +42,8 @@ _TOWER_DEFAULTS: Config = {
 @dataclass(frozen=True)
 class InternVLTiler:
     """Stretches the picture over the grid whose aspect ratio is closest to its own."""
+
+    limits: ClassVar = frozenset({"max_tiles"})
 
     tile_px: int
     rows_per_tile: int

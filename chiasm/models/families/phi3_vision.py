@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from chiasm.core.generation import ImageLimits
 from chiasm.models.checkpoint import Checkpoint
@@ -38,6 +39,8 @@ def _lines(tiles: range) -> list[Run]:
 @dataclass(frozen=True)
 class Phi3Tiler:
     """Scales the longer side to as many whole tiles as fit, and pads the shorter side."""
+
+    limits: ClassVar = frozenset({"max_tiles"})
 
     max_tiles: int
     rows_per_tile: int = _SIDE**2
