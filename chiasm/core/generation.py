@@ -7,6 +7,17 @@ from msgspec import Struct
 FinishReason = Literal["stop", "length"]
 FeatureType = Literal["float16", "float32"]
 
+# The least and the most that the LLM service accepts. An API may allow less, but never more.
+SAMPLING_RANGES: dict[str, tuple[float, float]] = {
+    "temperature": (0, 1e6),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-100, 100),
+    "frequency_penalty": (-100, 100),
+    "repetition_penalty": (1e-3, 1e3),
+}
+TENANT_WEIGHT_RANGE = (1e-3, 1e6)
+
 
 class Sampling(Struct, frozen=True):
     """As `Sampling` in llm.proto, with the seed fixed."""
@@ -45,6 +56,9 @@ class ImageLimits(Struct, frozen=True):
 
     # Without the thumbnail.
     max_tiles: int = 0
+    # For towers that read a picture at its own resolution: the area that it is resized into.
+    min_pixels: int = 0
+    max_pixels: int = 0
 
 
 class Image(Struct, frozen=True):
@@ -53,6 +67,8 @@ class Image(Struct, frozen=True):
     data: bytes
     limits: ImageLimits = ImageLimits()
     features: FeatureType | None = None
+    # The (time, height, width) in which those rows lie. A model with M-RoPE needs it.
+    grid: tuple[int, int, int] | None = None
 
 
 class Generation(Struct, frozen=True):
@@ -65,6 +81,11 @@ class Generation(Struct, frozen=True):
     max_tokens: int = 0
     stop_token_ids: list[int] = []
     output_ids: list[int] = []
+    tenant: str = ""
+    tenant_weight: float = 1.0
+    priority: int = 0
+    cache_salt: str = ""
+    cache_points: list[int] = []
 
 
 class Logprobs(Struct, frozen=True, array_like=True):

@@ -1,5 +1,6 @@
 """Converts what all services exchange (errors, identities, types) to and from gRPC."""
 
+from dataclasses import fields
 from typing import Any, NoReturn
 
 import grpc
@@ -64,4 +65,4 @@ def identity_to_message(identity: Identity) -> common_pb2.ModelIdentity:
 
 
 def identity_of_message(message: common_pb2.ModelIdentity) -> Identity:
-    return Identity(message.name, message.config_digest, message.weights_digest)
+    return Identity(**{field.name: getattr(message, field.name) for field in fields(Identity)})

@@ -74,11 +74,15 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[_Union[ErrorCode, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class ModelIdentity(_message.Message):
-    __slots__ = ("name", "config_digest", "weights_digest")
+    __slots__ = ("name", "config_digest", "weights_digest", "preprocessor_digest", "tokenizer_digest")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CONFIG_DIGEST_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PREPROCESSOR_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     name: str
     config_digest: str
     weights_digest: str
-    def __init__(self, name: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_digest: _Optional[str] = ...) -> None: ...
+    preprocessor_digest: str
+    tokenizer_digest: str
+    def __init__(self, name: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_digest: _Optional[str] = ..., preprocessor_digest: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ...) -> None: ...

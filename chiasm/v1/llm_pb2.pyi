@@ -24,7 +24,14 @@ class LlmServiceInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class LlmServiceInfoResponse(_message.Message):
-    __slots__ = ("model", "max_model_len", "max_model_len_reason", "vocab_size", "hidden_size", "encoder_problem", "load")
+    __slots__ = ("model", "max_model_len", "max_model_len_reason", "vocab_size", "hidden_size", "encoder_problem", "load", "kernel_fallbacks")
+    class KernelFallbacksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +39,7 @@ class LlmServiceInfoResponse(_message.Message):
     HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
     ENCODER_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
+    KERNEL_FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     model: _common_pb2.ModelIdentity
     max_model_len: int
     max_model_len_reason: str
@@ -39,7 +47,8 @@ class LlmServiceInfoResponse(_message.Message):
     hidden_size: int
     encoder_problem: str
     load: Load
-    def __init__(self, model: _Optional[_Union[_common_pb2.ModelIdentity, _Mapping]] = ..., max_model_len: _Optional[int] = ..., max_model_len_reason: _Optional[str] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., encoder_problem: _Optional[str] = ..., load: _Optional[_Union[Load, _Mapping]] = ...) -> None: ...
+    kernel_fallbacks: _containers.ScalarMap[str, str]
+    def __init__(self, model: _Optional[_Union[_common_pb2.ModelIdentity, _Mapping]] = ..., max_model_len: _Optional[int] = ..., max_model_len_reason: _Optional[str] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., encoder_problem: _Optional[str] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., kernel_fallbacks: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "used_blocks", "total_blocks", "preemptions")
@@ -56,19 +65,21 @@ class Load(_message.Message):
     def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("request_id", "submit", "payload", "cancel")
+    __slots__ = ("request_id", "submit", "payload", "cancel", "share")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     submit: Submit
     payload: Payload
     cancel: Cancel
-    def __init__(self, request_id: _Optional[int] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
+    share: Share
+    def __init__(self, request_id: _Optional[int] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("prompt_ids", "images", "spans", "sampling", "max_tokens", "stop_token_ids", "output_ids", "timeout_s", "metadata")
+    __slots__ = ("prompt_ids", "images", "spans", "sampling", "max_tokens", "stop_token_ids", "output_ids", "timeout_s", "metadata", "tenant", "tenant_weight", "priority", "cache_salt", "cache_points", "shared_images")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +96,12 @@ class Submit(_message.Message):
     OUTPUT_IDS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    CACHE_POINTS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_IMAGES_FIELD_NUMBER: _ClassVar[int]
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     images: _containers.RepeatedCompositeFieldContainer[Image]
     spans: _containers.RepeatedCompositeFieldContainer[Span]
@@ -94,19 +111,37 @@ class Submit(_message.Message):
     output_ids: _containers.RepeatedScalarFieldContainer[int]
     timeout_s: float
     metadata: _containers.ScalarMap[str, str]
-    def __init__(self, prompt_ids: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., timeout_s: _Optional[float] = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    tenant: str
+    tenant_weight: float
+    priority: int
+    cache_salt: str
+    cache_points: _containers.RepeatedScalarFieldContainer[int]
+    shared_images: int
+    def __init__(self, prompt_ids: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., timeout_s: _Optional[float] = ..., metadata: _Optional[_Mapping[str, str]] = ..., tenant: _Optional[str] = ..., tenant_weight: _Optional[float] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., cache_points: _Optional[_Iterable[int]] = ..., shared_images: _Optional[int] = ...) -> None: ...
+
+class Share(_message.Message):
+    __slots__ = ("images",)
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    def __init__(self, images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
 
 class Image(_message.Message):
-    __slots__ = ("data", "size", "features", "max_tiles")
+    __slots__ = ("data", "size", "features", "max_tiles", "min_pixels", "max_pixels", "grid")
     DATA_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     MAX_TILES_FIELD_NUMBER: _ClassVar[int]
+    MIN_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    GRID_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     size: int
     features: _common_pb2.DataType
     max_tiles: int
-    def __init__(self, data: _Optional[bytes] = ..., size: _Optional[int] = ..., features: _Optional[_Union[_common_pb2.DataType, str]] = ..., max_tiles: _Optional[int] = ...) -> None: ...
+    min_pixels: int
+    max_pixels: int
+    grid: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, data: _Optional[bytes] = ..., size: _Optional[int] = ..., features: _Optional[_Union[_common_pb2.DataType, str]] = ..., max_tiles: _Optional[int] = ..., min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., grid: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("image", "row_start", "position", "length")

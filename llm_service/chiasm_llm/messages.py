@@ -110,6 +110,8 @@ class Ready(_Message):
     max_model_len: int
     reason: str
     dtype: str
+    # Kernels that failed their start-up check, each with the reason.
+    fallbacks: dict[str, str] = {}
 
 
 class Beat(_Message):

@@ -11,19 +11,10 @@ import numpy as np
 
 from chiasm.core import images
 from chiasm.core.errors import ChiasmError, invalid, prompt_too_long
-from chiasm.core.generation import Generation, Image, Sampling
+from chiasm.core.generation import SAMPLING_RANGES, Generation, Image, Sampling
 from chiasm.core.limits import MAX_BANNED_SEQUENCES, MAX_GRAMMAR_BYTES, MAX_TILES, MAX_TOP_LOGPROBS
 from chiasm.models import ModelSpec
 from chiasm_llm.messages import Ready, Submit
-
-_SAMPLING_RANGES = {
-    "temperature": (0, 1e6),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-100, 100),
-    "frequency_penalty": (-100, 100),
-    "repetition_penalty": (1e-3, 1e3),
-}
 
 
 @dataclass(frozen=True)
@@ -118,7 +109,7 @@ class Intake:
 
 
 def _check_sampling(sampling: Sampling) -> None:
-    for field, (least, most) in _SAMPLING_RANGES.items():
+    for field, (least, most) in SAMPLING_RANGES.items():
         if not least <= (value := getattr(sampling, field)) <= most:
             raise invalid(f"{field} is {value:g}; it must lie in {least:g}..{most:g}.", field)
     if (sampling.top_logprobs or 0) > MAX_TOP_LOGPROBS:

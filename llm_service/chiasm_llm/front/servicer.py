@@ -232,7 +232,11 @@ def _generation(submit: llm_pb2.Submit, payloads: list[bytes]) -> Generation:
     return Generation(
         prompt_ids=submit.prompt_ids[:],
         images=[
-            Image(data, ImageLimits(image.max_tiles), codec.FEATURE_TYPES.get(image.features))
+            Image(
+                data,
+                ImageLimits(image.max_tiles, image.min_pixels, image.max_pixels),
+                codec.FEATURE_TYPES.get(image.features),
+            )
             for image, data in zip(submit.images, payloads, strict=True)
         ],
         spans=[Span(s.image, s.row_start, s.position, s.length) for s in submit.spans],

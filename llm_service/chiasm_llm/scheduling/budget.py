@@ -23,6 +23,8 @@ class Budget:
     stride: int = 1
     # How much smaller still a step beside streaming answers is, if no other prompt waits for it.
     slack: int = 0
+    # Snapshots of recurrent state that one step may write.
+    snapshots: int = 48
 
 
 def step_budget(requests: int, *, on_gpu: bool) -> Budget:

@@ -29,6 +29,7 @@ class Scheduler:
         *,
         prefix_caching: bool,
         rope_switch: int | None = None,
+        state_blocks: int = 0,
     ) -> None:
         self._budget = budget
         self._blocks = blocks
@@ -36,6 +37,7 @@ class Scheduler:
         self._block_tokens = block_tokens
         self._prefix_caching = prefix_caching
         self._rope_switch = rope_switch
+        self._state_blocks = state_blocks
         self._waiting: OrderedDict[int, SequenceState] = OrderedDict()
         # In the order of admission.
         self._running: dict[int, SequenceState] = {}

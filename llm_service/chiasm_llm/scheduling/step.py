@@ -7,6 +7,22 @@ from chiasm_llm.scheduling.sequence import SequenceState
 
 
 @dataclass(slots=True)
+class StatePlan:
+    """Where a chunk loads and stores recurrent state. One state is `state_blocks` cache blocks.
+
+    No chunk of a step writes blocks that another chunk of that step reads or writes.
+    """
+
+    # The state before the chunk: the target itself, a snapshot, or None for zeros.
+    source: "array[int] | None"
+    # The sequence's own blocks, for the state after the chunk.
+    target: "array[int]"
+    # (length, blocks) for the state after the sequence's first `length` tokens, ascending, with
+    # start < length <= start + count. Only chunks of more than one token have any.
+    snapshots: list[tuple[int, "array[int]"]]
+
+
+@dataclass(slots=True)
 class Chunk:
     """Consecutive positions of one request. The logits of its last one are computed."""
 
@@ -19,6 +35,10 @@ class Chunk:
     tokens: "array[int]"
     # Whether it reaches the end of the known tokens, so that its draw is the next token.
     draws: bool
+    # M-RoPE: count × (time, height, width), flat. None: every axis is start + rope_offset + i.
+    positions: "array[int] | None" = None
+    # None for a model without recurrent state.
+    state: StatePlan | None = None
 
 
 @dataclass(slots=True)
