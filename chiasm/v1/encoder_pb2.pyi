@@ -2,7 +2,7 @@ from chiasm.v1 import common_pb2 as _common_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from collections.abc import Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
@@ -13,6 +13,13 @@ class EncoderServiceInfoRequest(_message.Message):
 
 class EncoderServiceInfoResponse(_message.Message):
     __slots__ = ("model", "hidden_size", "calls", "tiles_encoded", "tiles_waiting", "cache_bytes", "kernel_fallbacks")
+    class KernelFallbacksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
@@ -26,8 +33,8 @@ class EncoderServiceInfoResponse(_message.Message):
     tiles_encoded: int
     tiles_waiting: int
     cache_bytes: int
-    kernel_fallbacks: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model: _Optional[_Union[_common_pb2.ModelIdentity, _Mapping]] = ..., hidden_size: _Optional[int] = ..., calls: _Optional[int] = ..., tiles_encoded: _Optional[int] = ..., tiles_waiting: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., kernel_fallbacks: _Optional[_Iterable[str]] = ...) -> None: ...
+    kernel_fallbacks: _containers.ScalarMap[str, str]
+    def __init__(self, model: _Optional[_Union[_common_pb2.ModelIdentity, _Mapping]] = ..., hidden_size: _Optional[int] = ..., calls: _Optional[int] = ..., tiles_encoded: _Optional[int] = ..., tiles_waiting: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., kernel_fallbacks: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class EncodeRequest(_message.Message):
     __slots__ = ("image", "max_tiles", "row_start", "row_stop", "min_pixels", "max_pixels", "cache_salt")
