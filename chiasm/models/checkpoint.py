@@ -1,11 +1,10 @@
 """Finds a checkpoint's files, on disk or on the hub. Nothing in a checkpoint is ever run."""
 
-import contextlib
 import hashlib
 import json
 import logging
 import os
-import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,18 +17,43 @@ log = logging.getLogger(__name__)
 FOLDER_VARIABLE = "_CHIASM_CHECKPOINT_FOLDER"
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
-# The preferred format comes first. Each is one file, or the shards that NAME.index.json lists.
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_ABANDONED_AFTER_S = 1800
+# In the order in which transformers looks for them. An index lists the shards.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_WEIGHT_PATTERNS = ("model*.safetensors*", "pytorch_model*.bin*")
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+)
+_PREPROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_config.json")
 
 
 @dataclass(frozen=True)
 class Identity:
-    """As `ModelIdentity` in common.proto. A gateway reads no weights and has no digest of them."""
+    """Digests of a checkpoint, which services compare to be sure that they run the same model.
+
+    It mirrors `ModelIdentity` in common.proto.
+    """
 
     name: str
     config_digest: str
+    # Empty in a gateway, which reads no weights.
     weights_digest: str = ""
+    # These two are empty from an older release, which must keep serving during an upgrade.
+    preprocessor_digest: str = ""
+    tokenizer_digest: str = ""
 
     def conflict(self, other: "Identity") -> str | None:
         """Why a service that has loaded `other` cannot work with ours."""
@@ -37,6 +61,10 @@ class Identity:
             difference = "config.json"
         elif self.weights_digest and self.weights_digest != other.weights_digest:
             difference = "weights"
+        elif _differ(self.preprocessor_digest, other.preprocessor_digest):
+            difference = "preprocessor settings"
+        elif _differ(self.tokenizer_digest, other.tokenizer_digest):
+            difference = "tokenizer files"
         else:
             return None
         return (
@@ -47,6 +75,8 @@ class Identity:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's folder. `name` is the hub id or path as the user typed it."""
+
     name: str
     folder: Path
 
@@ -54,9 +84,9 @@ class Checkpoint:
     def open(cls, model: str, revision: str | None = None) -> "Checkpoint":
         """Finds the configs and the tokenizer. Weights wait for `fetch_weights`."""
         path = Path(model).expanduser()
-        if folder := os.environ.get(FOLDER_VARIABLE):
-            checkpoint = cls(model, Path(folder))
-        elif path.is_dir():
+        if folder := os.environ.get(FOLDER_VARIABLE):  # the launcher has checked it
+            return cls(model, Path(folder))
+        if path.is_dir():
             if revision:
                 raise FatalError(f"{model} is a folder, and --revision is for a hub model.")
             checkpoint = cls(model, path.resolve())
@@ -64,8 +94,10 @@ class Checkpoint:
             raise FatalError(f"{model} is not a folder. MODEL is a checkpoint folder or a hub id.")
         else:
             checkpoint = cls(model, _download(model, _SMALL_FILES, revision))
+        checkpoint._refuse_adapter()
         if not (checkpoint.folder / "config.json").is_file():
             raise FatalError(f"{model} has no config.json, so it is not a model checkpoint.")
+        checkpoint._warn_of_unused_weights()
         return checkpoint
 
     def json(self, file: str) -> dict[str, Any]:
@@ -74,7 +106,7 @@ class Checkpoint:
         try:
             content = {} if text is None else json.loads(text)
         except ValueError as error:
-            raise FatalError(f"{self.folder / file} is not valid JSON: {error}.") from None
+            raise self.damaged(self.folder / file, f"is not valid JSON: {error}") from None
         if not isinstance(content, dict):
             raise FatalError(f"{self.folder / file} does not hold a JSON object.")
         return content
@@ -87,33 +119,116 @@ class Checkpoint:
         except (OSError, UnicodeError) as error:
             raise FatalError(f"Cannot read {self.folder / file}: {error}.") from None
 
-    def fetch_weights(self) -> list[Path]:
-        """The weight files, downloaded first if this is a hub model that lacks them."""
-        formats = [self._weight_files(name) for name in _WEIGHT_FILES]
-        for files in formats:
-            if all(map(Path.is_file, files)):
-                return files
-        if self.folder.parent.name == "snapshots" and not Path(self.name).expanduser().is_dir():
-            log.info("downloading the weights of %s", self.name)
-            _remove_abandoned(self.folder.parent.with_name("blobs"))
-            for files in formats:
-                _download(self.name, [file.name for file in files], revision=self.folder.name)
-                if all(map(Path.is_file, files)):
-                    return files
-        missing = next(file for file in max(formats, key=len) if not file.is_file())
-        raise FatalError(f"{self.name} lacks its weight file {missing.name}.")
+    def damaged(self, path: Path, problem: str) -> FatalError:
+        """The error for a broken file, with how to get it again. `problem` begins with a verb."""
+        remedy = "Copy or download it again."
+        if self._in_hub_cache():
+            remedy = (
+                f"Fetch it again with: hf download {self.name} {path.name} "
+                f"--revision {self.folder.name} --force-download"
+            )
+        return FatalError(f"{path} {problem.rstrip('.')}. {remedy}")
 
-    def _weight_files(self, name: str) -> list[Path]:
-        shards = set(self.json(f"{name}.index.json").get("weight_map", {}).values())
-        return [self.folder / shard for shard in sorted(shards) or [name]]
+    def fetch_weights(self) -> list[Path]:
+        """The weight files that transformers would load. A hub model's are downloaded first."""
+        files = self._present_weights()
+        if self._in_hub_cache() and not (files and all(map(Path.is_file, files))):
+            files = self._download_weights()
+        files = files or max(
+            self._weight_layouts(), key=len, default=[self.folder / _WEIGHT_FILES[0]]
+        )
+        if missing := [file for file in files if not file.is_file()]:
+            raise FatalError(f"{self.name} lacks its weight file {missing[0].name}.")
+        return files
 
     def identity(self, *, weights: bool) -> Identity:
-        config = json.dumps(self.json("config.json"), sort_keys=True)
+        """The chat template is left out: only a gateway reads it, and gateways may differ."""
+        tokenizer = {
+            name: hashlib.sha256(path.read_bytes()).hexdigest()
+            for name in _TOKENIZER_FILES
+            if (path := self.folder / name).is_file()
+        }
+        added_tokens = self.json("tokenizer_config.json").get("added_tokens_decoder")
         return Identity(
             self.name,
-            hashlib.sha256(config.encode()).hexdigest()[:16],
-            _sample_digest(self.fetch_weights()) if weights else "",
+            config_digest=_json_digest(self.json("config.json")),
+            weights_digest=_sample_digest(self.fetch_weights()) if weights else "",
+            preprocessor_digest=_json_digest([self.json(name) for name in _PREPROCESSOR_FILES]),
+            # An encoder's folder needs no tokenizer.
+            tokenizer_digest=_json_digest([tokenizer, added_tokens]) if tokenizer else "",
         )
+
+    def _in_hub_cache(self) -> bool:
+        return self.folder.parent.name == "snapshots" and not Path(self.name).expanduser().is_dir()
+
+    def _weight_layouts(self) -> Iterator[list[Path]]:
+        """Each set of files that may hold the weights, the preferred one first."""
+        named = self.json("config.json").get("transformers_weights")
+        for name in [str(named)] if named else _WEIGHT_FILES:
+            names = {name}
+            if name.endswith(".json"):
+                names = set(self.json(name).get("weight_map", {}).values())
+            if names:
+                yield [self.folder / name for name in sorted(names)]
+
+    def _present_weights(self) -> list[Path]:
+        """The first layout with any file here. An index without shards is an earlier save's."""
+        return next(
+            (files for files in self._weight_layouts() if any(map(Path.is_file, files))), []
+        )
+
+    def _download_weights(self) -> list[Path]:
+        log.info("downloading the weights of %s", self.name)
+        blobs = self.folder.parent.with_name("blobs")
+        if any(blobs.glob("*.incomplete")):
+            log.warning(
+                "%s holds *.incomplete files of other downloads. They only take up space, and can "
+                "be deleted once no download is running.",
+                blobs,
+            )
+        for files in self._weight_layouts():
+            _download(self.name, [file.name for file in files], revision=self.folder.name)
+            if any(map(Path.is_file, files)):
+                return files
+        return []
+
+    def _warn_of_unused_weights(self) -> None:
+        if not (used := [file.name for file in self._present_weights()]):
+            return
+        present = {path.name for pattern in _WEIGHT_PATTERNS for path in self.folder.glob(pattern)}
+        indexes = {name for name in present if name.endswith(".json")}
+        own = {n for n in indexes if set(self.json(n).get("weight_map", {}).values()) == set(used)}
+        # A hub snapshot gets the indexes of all formats, with or without their shards.
+        if unused := sorted(present - set(used) - (indexes if self._in_hub_cache() else own)):
+            log.warning(
+                "%s holds more than one save. Like transformers, Chiasm loads %s and ignores %s.",
+                *(self.name, _some(used), _some(unused)),
+            )
+
+    def _refuse_adapter(self) -> None:
+        found = [name for name in _ADAPTER_FILES if (self.folder / name).exists()]
+        if not found:
+            return
+        base = self.json("adapter_config.json").get("base_model_name_or_path") or "its base model"
+        message = (
+            f"{self.name} holds a LoRA adapter ({found[0]}), which Chiasm cannot apply. Merge it "
+            f"into {base} with PEFT's merge_and_unload(), and serve the saved result."
+        )
+        if (self.folder / "config.json").is_file():
+            message += " To serve the weights here as they are, move the adapter_* files away."
+        raise FatalError(message)
+
+
+def _differ(ours: str, theirs: str) -> bool:
+    return bool(ours and theirs and ours != theirs)
+
+
+def _json_digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:2]) + (f" and {len(names) - 2} more" if len(names) > 2 else "")
 
 
 def _sample_digest(files: list[Path]) -> str:
@@ -126,14 +241,6 @@ def _sample_digest(files: list[Path]) -> str:
                 file.seek(size * sample // 64)
                 digest.update(file.read(4096))
     return digest.hexdigest()[:16]
-
-
-def _remove_abandoned(blobs: Path) -> None:
-    """A stopped download leaves gigabytes that the hub client neither resumes nor removes."""
-    for partial in blobs.glob("*.incomplete"):
-        with contextlib.suppress(OSError):
-            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_S:
-                partial.unlink()
 
 
 def _download(repository: str, patterns: list[str], revision: str | None = None) -> Path:

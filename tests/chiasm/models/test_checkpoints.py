@@ -1,7 +1,6 @@
 """Checkpoints that must load, and those that must be refused by name."""
 
 import json
-import os
 import shutil
 from fractions import Fraction
 
@@ -204,24 +203,6 @@ def test_the_weights_come_from_the_commit_that_the_revision_meant(tmp_path, monk
     assert asked == ["a-branch", "abc"]
     with pytest.raises(FatalError, match="--revision is for a hub model"):
         Checkpoint.open(str(snapshot), "a-branch")
-
-
-def test_a_download_removes_abandoned_ones_and_nothing_else(tmp_path, monkeypatch):
-    snapshot, blobs = tmp_path / "snapshots" / "abc", tmp_path / "blobs"
-    snapshot.mkdir(parents=True)
-    blobs.mkdir()
-    for name in ("whole", "stopped.1.incomplete"):
-        (blobs / name).touch()
-        os.utime(blobs / name, (0, 0))
-    (blobs / "running.2.incomplete").touch()
-
-    def download(*_, **__):
-        (snapshot / "model.safetensors").touch()
-        return snapshot
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    Checkpoint("some/model", snapshot).fetch_weights()
-    assert {path.name for path in blobs.iterdir()} == {"whole", "running.2.incomplete"}
 
 
 def test_paths_that_are_not_checkpoints(tmp_path):
