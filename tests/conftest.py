@@ -1,37 +1,61 @@
+"""Fixtures that all tests share. torch and transformers are imported only where needed."""
+
+import fcntl
+import hashlib
+import importlib.metadata
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
-import torch
 
-if not torch.cuda.is_available():
+from chiasm.planning.placement import count_gpus
+
+ROOT = Path(__file__).parents[1]
+HAS_GPU = count_gpus() > 0
+if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+
+# The tests start hundreds of Python processes, and each would compile the source anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # A shell starts background jobs with SIGINT ignored, which the processes under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("tests.support")
 
-from benchmarks import checkpoint  # noqa: E402
-from tests.support.reference import Reference  # noqa: E402
-from tests.support.servers import CPU_FLOAT32, NO_CANARY, serving  # noqa: E402
-
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(scope="session")
 def write_checkpoint(tmp_path_factory):
-    """Takes a shape of benchmarks/checkpoint.py, and returns its folder."""
-    folders = {}
+    """Takes a shape of benchmarks/checkpoint.py, and returns its folder, which must not be changed.
+
+    Tiny checkpoints are shared by all workers, and kept for later runs until their writer changes.
+    """
+    recipe = hashlib.sha256(importlib.metadata.version("transformers").encode())
+    for source in sorted(ROOT.glob("benchmarks/**/*.py")):
+        recipe.update(source.read_bytes())
+    cache = ROOT / ".pytest_cache" / "checkpoints"
+    kept, temporary = cache / recipe.hexdigest()[:12], tmp_path_factory.mktemp("models")
+    for stale in set(cache.glob("*")) - {kept}:
+        shutil.rmtree(stale, ignore_errors=True)
+    kept.mkdir(parents=True, exist_ok=True)
 
     def write(shape):
-        if shape not in folders:
-            folders[shape] = tmp_path_factory.mktemp("models") / shape
-            checkpoint.write(shape, str(folders[shape]))
-        return folders[shape]
+        folder = (kept if "tiny" in shape else temporary) / shape
+        with open(f"{folder}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not folder.exists():
+                from benchmarks import checkpoint
+
+                checkpoint.write(shape, f"{folder}.draft")
+                os.rename(f"{folder}.draft", folder)
+        return folder
 
     return write
 
@@ -43,11 +67,15 @@ def tiny(write_checkpoint):
 
 @pytest.fixture(scope="session")
 def reference(tiny):
+    from tests.support.reference import Reference
+
     return Reference(tiny)
 
 
 @pytest.fixture(scope="session")
 def server(tiny):
     """`chiasm serve` on the tiny model, for every test that does it no harm."""
+    from tests.support.servers import CPU_FLOAT32, NO_CANARY, serving
+
     with serving(tiny, *CPU_FLOAT32, "--session-len=8192", NO_CANARY) as running:
         yield running

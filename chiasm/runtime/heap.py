@@ -10,6 +10,7 @@ import gc
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 _PIECE_BYTES = 1 << 20
+_GC_THRESHOLDS = gc.get_threshold()
 
 # malloc gives back only the end of the heap, so one piece there holds all that lies before it.
 _anchors: list[bytes] = []
@@ -32,10 +33,16 @@ def reserve(size_bytes: int) -> None:
     _anchors.append(pieces[-1])
 
 
+def collect_rarely() -> None:
+    """Until `freeze`. Imports make few cycles, and collecting took a sixth of torch's import."""
+    gc.set_threshold(100_000)
+
+
 def freeze() -> None:
     """Hides what start-up built from the garbage collector, whose passes would stall steps."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(*_GC_THRESHOLDS)
 
 
 def _set(parameter: int, value: int) -> None:

@@ -28,6 +28,7 @@ _PARENT_VARIABLE = "_CHIASM_PARENT_PID"
 
 def set_up_process(title: str, options: CommonOptions, *, one_heap: bool = False) -> None:
     """Sets up a service or rank process. Call it before torch is imported or a thread starts."""
+    heap.collect_rarely()
     heap.keep_freed()
     if one_heap:
         heap.share_between_threads()
