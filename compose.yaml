@@ -1,4 +1,4 @@
-# The three services on one machine with NVIDIA GPUs. The encoder shares the first rank's card.
+# The three services on one machine with NVIDIA GPUs. The encoder shares the first rank's GPU.
 #   MODEL=OpenGVLab/InternVL3-8B-hf TP=1 docker compose up --build
 name: chiasm
 
@@ -16,7 +16,9 @@ x-service: &service
       - CMD
       - python
       - -c
-      - import httpx; httpx.get("http://127.0.0.1:23338/readyz", trust_env=False).raise_for_status()
+      - |
+        from urllib.request import ProxyHandler, build_opener
+        build_opener(ProxyHandler({})).open("http://127.0.0.1:23338/readyz")
     interval: 10s
     start_period: 1h
 

@@ -5,10 +5,11 @@ import io
 import os
 import stat
 import threading
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
+import aiohttp
+import uvloop
 from PIL import Image
 
 from chiasm import __version__
@@ -41,15 +42,23 @@ def read_picture(picture: object, folder: Path = Path()) -> bytes:
                 return _as_file(picture)
             case str() if is_data_url(picture):
                 payload = picture.partition(",")[2].replace("-", "+").replace("_", "/")
-                return base64.b64decode(payload + "==")  # spare padding does no harm
+                return base64.b64decode(payload + "==")  # the padding may be missing
             case str() if is_url(picture):
-                return _download(picture)
+                # In its own thread, because the caller's may already run an event loop.
+                with ThreadPoolExecutor(1) as thread:
+                    return thread.submit(uvloop.run, _download(picture)).result()
             case str() | os.PathLike():
                 return _read_file(folder / os.path.expanduser(picture))
         reason = "a picture is a path, a URL, bytes or a PIL image"
-    except httpx.HTTPStatusError as error:
-        reason = f"its server answered HTTP {error.response.status_code}"
-    except (OSError, ValueError, httpx.HTTPError, httpx.InvalidURL) as error:
+    except aiohttp.TooManyRedirects:
+        reason = "its server redirects too often"
+    except aiohttp.ClientResponseError as error:
+        reason = f"its server answered HTTP {error.status}"
+    except aiohttp.InvalidURL:
+        reason = "it is not a valid URL"
+    except TimeoutError:
+        reason = f"it took more than {_DOWNLOAD_S:g} s"
+    except (OSError, ValueError, aiohttp.ClientError) as error:
         reason = getattr(error, "strerror", None) or str(error).rstrip(".")
     name = picture if isinstance(picture, str | os.PathLike) else f"a {type(picture).__name__}"
     raise ChiasmError(Code.INVALID_IMAGE, f"Cannot read {name!s:.200}: {reason}.")
@@ -63,17 +72,20 @@ def _read_file(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def _download(url: str) -> bytes:
-    data, deadline = bytearray(), time.monotonic() + _DOWNLOAD_S
-    headers = {"User-Agent": f"chiasm/{__version__}"}
-    with httpx.stream(
-        "GET", url, headers=headers, follow_redirects=True, timeout=_DOWNLOAD_S
-    ) as response:
-        for piece in response.raise_for_status().iter_bytes():
-            data += piece
+async def _download(url: str) -> bytes:
+    data = bytearray()
+    async with (
+        aiohttp.ClientSession(
+            headers={"User-Agent": f"chiasm/{__version__}"},
+            timeout=aiohttp.ClientTimeout(total=_DOWNLOAD_S),
+            raise_for_status=True,
+            trust_env=True,
+        ) as session,
+        session.get(url) as response,
+    ):
+        async for chunk in response.content.iter_any():
+            data += chunk
             _check_size(len(data))
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"it took more than {_DOWNLOAD_S:g} s")
     return bytes(data)
 
 
@@ -83,12 +95,12 @@ def _check_size(size_bytes: int) -> None:
 
 
 def _as_file(image: Image.Image) -> bytes:
-    """The pixels as they are, without loss."""
+    """A PNG of the image, which loses no pixel values."""
     with _LOADING:
         copy = image.copy()
     if copy.mode not in _PNG_MODES:
-        wide = copy.mode.startswith("I")
-        copy = copy.convert("I").convert("I;16") if wide else copy.convert("RGBA")
+        deep = copy.mode.startswith("I")
+        copy = copy.convert("I").convert("I;16") if deep else copy.convert("RGBA")
     file = io.BytesIO()
     copy.save(file, "PNG", compress_level=1)
     return file.getvalue()

@@ -8,22 +8,21 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-import httpx
-
 from chiasm.models.checkpoint import FOLDER_VARIABLE, Checkpoint
 from chiasm.observe.observer import RESTARTS_VARIABLE
 from chiasm.options import CommonOptions, ComputeOptions, EncoderOptions, to_arguments
 from chiasm.runtime.process import spawn
 from chiasm.runtime.supervisor import Probes, Supervised
+from chiasm.transport.probe import responds
 
 EXIT_S = 3.0
 
 
 class Children:
-    """They talk, and are probed, over Unix sockets in a private folder."""
+    """A group of supervised services, which talk over Unix sockets in a private folder."""
 
     def __init__(self, common: CommonOptions, compute: ComputeOptions) -> None:
-        # Each child's monitor, by its name.
+        # The address of each child's probes and metrics, by the child's name.
         self.monitors: dict[str, str] = {}
         self._common = common
         self._compute = compute
@@ -46,7 +45,7 @@ class Children:
         monitor = self.monitors[name] = self.address(f"{name}.monitor")
         module = f"chiasm_{name.partition('-')[0]}"
         line = [*to_arguments(self._common), *arguments, f"--monitor={monitor}"]
-        # The gateway's keys are nobody else's business.
+        # Only the gateway needs the API keys, so other children do not inherit them.
         fixed = {FOLDER_VARIABLE: str(checkpoint.folder), "CHIASM_API_KEYS": "", **(env or {})}
 
         def start(restarts: int) -> subprocess.Popen[bytes]:
@@ -61,7 +60,7 @@ class Children:
     def add_encoders(
         self, checkpoint: Checkpoint, options: EncoderOptions, devices: Sequence[str]
     ) -> list[str]:
-        """One on each device. Returns their addresses."""
+        """Starts one encoder on each device. Returns their addresses."""
         addresses = [self.address(f"encoder-{number}") for number in range(len(devices))]
         for number, (address, device) in enumerate(zip(addresses, devices, strict=True)):
             own = dataclasses.replace(options, encoder_device=device)
@@ -83,15 +82,3 @@ class Children:
                 service.wait_or_kill(deadline)
         finally:
             shutil.rmtree(self._sockets, ignore_errors=True)
-
-
-def responds(url: str, path: str, timeout_s: float) -> bool:
-    """`url` may be unix:PATH."""
-    socket = url.removeprefix("unix:") if url.startswith("unix:") else None
-    # A certificate need not name the address that this machine reaches its server by.
-    transport = httpx.HTTPTransport(uds=socket, verify=False)
-    try:
-        with httpx.Client(transport=transport, trust_env=False, timeout=timeout_s) as client:
-            return client.get(("http://localhost" if socket else url) + path).is_success
-    except httpx.TransportError:
-        return False

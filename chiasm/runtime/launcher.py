@@ -23,9 +23,10 @@ from chiasm.options import (
     to_arguments,
 )
 from chiasm.planning.placement import place_services
-from chiasm.runtime.children import EXIT_S, Children, responds
+from chiasm.runtime.children import EXIT_S, Children
 from chiasm.runtime.supervisor import Supervised
 from chiasm.transport.addresses import listen
+from chiasm.transport.probe import responds
 
 _POLL_S = 0.1
 

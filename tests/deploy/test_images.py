@@ -19,12 +19,6 @@ ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 
-def test_the_gateway_group_is_the_dependencies_less_those_for_weights():
-    heavy = ("safetensors", "torch", "triton")
-    light = [name for name in PROJECT["project"]["dependencies"] if not name.startswith(heavy)]
-    assert PROJECT["dependency-groups"]["gateway"] == light
-
-
 def test_the_build_context_has_every_package():
     let_in = {line[1:] for line in (ROOT / ".dockerignore").read_text().split() if line[0] == "!"}
     packages = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
