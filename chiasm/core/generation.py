@@ -7,17 +7,6 @@ from msgspec import Struct
 FinishReason = Literal["stop", "length"]
 FeatureType = Literal["float16", "float32"]
 
-# The least and the most that the LLM service accepts. An API may allow less, but never more.
-SAMPLING_RANGES: dict[str, tuple[float, float]] = {
-    "temperature": (0, 1e6),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-100, 100),
-    "frequency_penalty": (-100, 100),
-    "repetition_penalty": (1e-3, 1e3),
-}
-TENANT_WEIGHT_RANGE = (1e-3, 1e6)
-
 
 class Sampling(Struct, frozen=True):
     """As `Sampling` in llm.proto, with the seed fixed."""
@@ -36,10 +25,13 @@ class Sampling(Struct, frozen=True):
     banned_sequences: list[list[int]] = []
     grammar: str = ""
 
+    def has_penalty(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
     def adjusts_logits(self) -> bool:
         """Whether it has a penalty, a bias or a forbidden token."""
-        penalises = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(penalises or self.logit_bias or self.min_tokens or self.banned_sequences)
+        forbids = self.min_tokens or self.banned_sequences
+        return bool(self.has_penalty() or self.logit_bias or forbids)
 
 
 class Span(Struct, frozen=True, array_like=True):

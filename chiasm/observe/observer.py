@@ -62,7 +62,7 @@ class Call:
         observer.active += 1
 
     def end(
-        self, outcome: Outcome, stages_s: Mapping[str, float] | None = None, **numbers: float
+        self, outcome: Outcome, stages_s: Mapping[str, float] | None = None, **details: float | str
     ) -> None:
         """A refusal's message may quote the request, so only its code is recorded."""
         observer, failure = self._observer, None
@@ -71,7 +71,7 @@ class Call:
             failure = outcome.message
         observer.active -= 1
         observer.ended.labels(code).inc()
-        facts: dict[str, str | float] = {"code": code, **numbers}
+        facts: dict[str, str | float] = {"code": code, **details}
         if self._span:
             self._span.end(stages_s or {}, facts, failure)
             facts["trace_id"] = self._span.trace_id

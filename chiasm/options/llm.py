@@ -40,11 +40,12 @@ class LlmOptions:
     ] = 4096
     queue_timeout: Annotated[
         float,
-        option("LLM", "Seconds in which a request must leave the queue.", callback=positive),
+        option("LLM", "Seconds in which a request must start its prefill.", callback=positive),
     ] = 600.0
     feature_buffer_mib: Annotated[
-        int, option("LLM", "Host memory for features that await prefill.", min=1)
-    ] = 256
+        int | None,
+        option("LLM", "Host memory for features that await prefill. Default: 32,768 rows.", min=1),
+    ] = None
     canary_interval: Annotated[
         float,
         option("LLM", "Seconds between checks that answers have not drifted.", callback=positive),

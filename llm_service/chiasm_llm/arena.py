@@ -2,26 +2,27 @@
 
 import mmap
 import os
-import tempfile
 
 import numpy as np
 import numpy.typing as npt
 
 from chiasm.models import ModelSpec
 
-# fp16 [pages, rows of a tile, columns]. The scheduler says who may write each page.
+# float16 [pages, rows of a page, columns]. The scheduler says who may write each page.
 Arena = npt.NDArray[np.float16]
 
+# A request may hold half of the arena, so the largest picture, of 16,384 rows, takes one call.
+_DEFAULT_ROWS = 32_768
+# A model without a vision tower gets only rows that its clients made.
+_TEXT_PAGE_ROWS = 64
 
-def create_arena(spec: ModelSpec, size_bytes: int) -> int:
+
+def create_arena(spec: ModelSpec, size_mib: int | None) -> int:
     """Returns a descriptor. The memory has no name, so even SIGKILL leaves nothing behind."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("chiasm-features")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-    page_bytes = 2 * _page_rows(spec) * spec.feature_width
-    os.ftruncate(descriptor, max(2, size_bytes // page_bytes) * page_bytes)
+    row_bytes, page_rows = 2 * spec.feature_width, _page_rows(spec)
+    rows = _DEFAULT_ROWS if size_mib is None else (size_mib << 20) // row_bytes
+    descriptor = os.memfd_create("chiasm-features")
+    os.ftruncate(descriptor, max(2, rows // page_rows) * page_rows * row_bytes)
     return descriptor
 
 
@@ -31,4 +32,4 @@ def map_arena(spec: ModelSpec, descriptor: int) -> Arena:
 
 
 def _page_rows(spec: ModelSpec) -> int:
-    return spec.vision.tiler.rows_per_tile if spec.vision else 64
+    return spec.vision.page_rows if spec.vision else _TEXT_PAGE_ROWS

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from chiasm.core.errors import Code
 from chiasm.core.generation import Sampling, Span, Token
 from chiasm.options import CommonOptions, ComputeOptions, LlmOptions, NodeOptions
 
@@ -17,7 +18,7 @@ class RankConfig(Struct, frozen=True):
     nodes: NodeOptions
     rank: int = 0
     link_fd: int = -1
-    # Where the ranks meet: a file's URL or, with several nodes, the HOST:PORT of rank 0's store.
+    # The ranks' rendezvous: a file's URL or, with several nodes, the HOST:PORT of rank 0's store.
     rendezvous: str = ""
     # Only rank 0 has these: the feature buffer, and the socket on which that store listens.
     arena_fd: int = -1
@@ -29,10 +30,12 @@ class _Message(Struct, tag=True, array_like=True):
 
 
 class Start(_Message):
-    """Whatever shares the ranks' cards has taken its memory, so the cache can be sized."""
+    """Whatever shares the ranks' GPUs has taken its memory, so the cache can be sized."""
 
 
 class Submit(_Message):
+    """A checked request, for the scheduler."""
+
     request: int
     # int32 ids of the prompt and of any tokens generated earlier.
     tokens: bytes
@@ -44,33 +47,47 @@ class Submit(_Message):
     spans: list[Span]
     sampling: Sampling
     stop_token_ids: frozenset[int]
-    # A canary goes first, and neither reads nor feeds the prefix cache.
+    # The canary has a queue of its own, and neither reads nor feeds the prefix cache.
     canary: bool = False
+    tenant: str = ""
+    tenant_weight: float = 1.0
+    priority: int = 0
+    cache_salt: str = ""
+    # Ascending.
+    cache_points: list[int] = []
+    # M-RoPE: int32 (time, height, width) of each position up to the end of the last picture, and
+    # what is added to each later position.
+    mrope_positions: bytes = b""
+    mrope_delta: int = 0
 
 
 class Abort(_Message):
+    """The front has ended the request."""
+
     request: int
 
 
 class Arrived(_Message):
-    """A piece's rows are in its page or, if they overflow fp16, here in fp32."""
+    """A slice's rows are in its page or, if they overflow float16, here."""
 
     ticket: int
-    wide: bytes | None = None
+    float32: bytes | None = None
 
 
-class Admitted(_Message):
+class Started(_Message):
+    """The request's prefill has started, or started again after a preemption."""
+
     request: int
     cached_tokens: int
 
 
 class Fetch(_Message):
-    """Asks for consecutive rows of one image, as pieces of (ticket, page, rows)."""
+    """Asks for consecutive rows of one image, as slices of (ticket, page, rows)."""
 
     request: int
     image: int
     row_start: int
-    pieces: list[tuple[int, int, int]]
+    slices: list[tuple[int, int, int]]
 
 
 class DropFetches(_Message):
@@ -84,6 +101,7 @@ class Refused(_Message):
 
     request: int
     message: str
+    code: Code = Code.INVALID_REQUEST
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -96,10 +114,12 @@ class Load(Struct, frozen=True, array_like=True):
     preemptions: int = 0
 
 
-Notice = Admitted | Fetch | DropFetches | Refused
+Notice = Started | Fetch | DropFetches | Refused
 
 
 class Report(_Message):
+    """What has happened on rank 0 since its last report."""
+
     notices: list[Notice]
     # (request, token). None: its logits were not finite, and it has ended.
     outputs: list[tuple[int, Token | None]]
@@ -107,6 +127,8 @@ class Report(_Message):
 
 
 class Ready(_Message):
+    """The ranks can serve. `reason` says what sets `max_model_len`."""
+
     max_model_len: int
     reason: str
     dtype: str
@@ -115,11 +137,15 @@ class Ready(_Message):
 
 
 class Beat(_Message):
+    """A heartbeat. `progress` counts up while the rank computes, as it must if `busy`."""
+
     progress: int
     busy: bool
 
 
 class Failed(_Message):
+    """A rank cannot go on."""
+
     message: str
     # The rank was killed, or its node is gone. Otherwise it may only have missed another.
     lost: bool = False

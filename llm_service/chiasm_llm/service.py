@@ -95,7 +95,9 @@ async def _lead(
             observer.metrics.others, wait, jobs = children.monitors, True, [_supervise(children)]
         encoders = None
         if targets and spec.vision:
-            encoders = EncoderClient(targets, join.identity, spec.feature_width, tls)
+            encoders = EncoderClient(
+                targets, join.identity, spec.feature_width, tls, s.compute.stall_timeout
+            )
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="chiasm-"))
         config = msgspec.structs.replace(config, rendezvous=Path(scratch, "rendezvous").as_uri())
         replica = ReplicaServer(config, spec, server, servicer, encoders, observer)

@@ -18,6 +18,8 @@ _TOLERANCE = {"float32": 0.02, "float16": 0.2, "bfloat16": 0.5, "fp8": 1.5}
 
 
 class Canary:
+    """A fixed request, whose log-probabilities must stay what they were at start-up."""
+
     def __init__(self, requests: Requests, intake: Intake) -> None:
         self._requests = requests
         self._intake = intake
@@ -59,9 +61,9 @@ class Canary:
 
     async def _ask(self) -> list[Logprobs]:
         events: asyncio.Queue[Token | ChiasmError] = asyncio.Queue()
-        live = self._requests.open_own(events.put_nowait)
-        submit, _ = self._intake.check(live.id, self._generation)
-        self._requests.start(live, msgspec.structs.replace(submit, canary=True), [])
+        request = self._requests.open_own(events.put_nowait)
+        submit = self._intake.check(request.id, self._generation, [])
+        self._requests.start(request, msgspec.structs.replace(submit, canary=True), [])
         answer = []
         while isinstance(event := await events.get(), Token):
             assert event.logprobs is not None
@@ -72,7 +74,10 @@ class Canary:
 
 
 def _change(before: Logprobs, now: Logprobs) -> float:
-    """Over the five likeliest tokens. One that has left the top 20 has moved at least that far."""
+    """The median change over the five likeliest tokens.
+
+    One that has left the top 20 counts as if it were now the 20th.
+    """
     found = dict(zip(now.top_ids, now.top_logprobs, strict=True))
     pairs = zip(before.top_ids[:5], before.top_logprobs, strict=False)
     last = now.top_logprobs[-1]

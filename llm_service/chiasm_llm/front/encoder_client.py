@@ -1,10 +1,13 @@
 """Pulls feature rows from whichever encoder can give them."""
 
+import math
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
+from functools import partial
 
 import grpc
+import msgspec
 import numpy as np
 
 from chiasm.core.errors import ChiasmError, Code
@@ -22,20 +25,32 @@ _ENCODE = "/chiasm.v1.EncoderService/Encode"
 
 @dataclass(frozen=True)
 class EncoderInfo:
+    """What an encoder says of itself."""
+
     identity: Identity
+    kernel_fallbacks: dict[str, str]
 
 
-async def _probe(channel: grpc.aio.Channel) -> EncoderInfo:
+async def _probe(timeout_s: float, channel: grpc.aio.Channel) -> EncoderInfo:
     stub = encoder_pb2_grpc.EncoderServiceStub(channel)
-    info = await stub.Info(encoder_pb2.EncoderServiceInfoRequest(), timeout=PROBE_TIMEOUT_S)
-    return EncoderInfo(codec.identity_of_message(info.model))
+    info = await stub.Info(encoder_pb2.EncoderServiceInfoRequest(), timeout=timeout_s)
+    return EncoderInfo(codec.identity_of_message(info.model), dict(info.kernel_fallbacks))
 
 
 class EncoderClient:
+    """The LLM service's client of its encoders."""
+
     def __init__(
-        self, targets: str, identity: Identity, columns: int, tls: Tls | None = None
+        self,
+        targets: str,
+        identity: Identity,
+        columns: int,
+        tls: Tls | None = None,
+        stall_timeout_s: float = math.inf,
     ) -> None:
-        self.replicas = Replicas("encoder", targets, identity, _probe, tls)
+        # Short enough that /health names a frozen encoder within --stall-timeout.
+        probe = partial(_probe, min(PROBE_TIMEOUT_S, stall_timeout_s / 2))
+        self.replicas = Replicas("encoder", targets, identity, probe, tls)
         self._columns = columns
 
     async def rows(
@@ -48,7 +63,10 @@ class EncoderClient:
             replica = self.replicas.choose(image.digest, tried)
             tried.append(replica)
             request = encoder_pb2.EncodeRequest(
-                max_tiles=image.image.limits.max_tiles, row_start=row, row_stop=wanted.stop
+                **msgspec.structs.asdict(image.image.limits),
+                cache_salt=image.cache_salt.encode(),
+                row_start=row,
+                row_stop=wanted.stop,
             )
             encode: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
             encode = replica.channel.unary_stream(_ENCODE)

@@ -17,7 +17,10 @@ _NO_ENCODER = "No encoder is available: this LLM service was started without --e
 
 
 class Fetcher:
-    """Pages are written on the event loop alone, so a cancelled fetch can never write again."""
+    """Copies feature rows, from an encoder or from the request itself, into the arena.
+
+    Pages are written on the event loop alone, so a cancelled fetch can never write again.
+    """
 
     def __init__(self, arena: Arena, encoders: EncoderClient | None) -> None:
         self._arena = arena
@@ -26,25 +29,31 @@ class Fetcher:
     def encoder_problem(self) -> str | None:
         return self._encoders.replicas.problem() if self._encoders else _NO_ENCODER
 
+    def kernel_fallbacks(self) -> dict[str, str]:
+        """Those of all encoders that are up."""
+        infos = [info for _, info in self._encoders.replicas.up()] if self._encoders else []
+        return {f"encoder.{name}": why for i in infos for name, why in i.kernel_fallbacks.items()}
+
     async def fetch(
         self, fetch: Fetch, image: CheckedImage, deadline: float, timeline: Timeline
     ) -> AsyncGenerator[Arrived]:
-        pieces = deque(fetch.pieces)
+        slices = deque(fetch.slices)
         parts: list[np.ndarray] = []
-        wanted = range(fetch.row_start, fetch.row_start + sum(rows for _, _, rows in pieces))
+        wanted = range(fetch.row_start, fetch.row_start + sum(rows for _, _, rows in slices))
         async with contextlib.aclosing(self._source(image, wanted, deadline, timeline)) as source:
             async for rows in source:
                 while len(rows):
-                    ticket, page, count = pieces[0]
+                    ticket, page, count = slices[0]
                     missing = count - sum(map(len, parts))
                     parts.append(rows[:missing])
                     rows = rows[missing:]
                     if len(parts[-1]) == missing:
                         yield Arrived(ticket, self._store(parts, page, count))
                         parts.clear()
-                        pieces.popleft()
+                        slices.popleft()
 
     def _store(self, parts: list[np.ndarray], page: int, count: int) -> bytes | None:
+        """Returns the rows instead, in float32, if they do not fit the page's float16."""
         if any(part.dtype != np.float16 for part in parts):
             return np.concatenate(parts, dtype=np.float32).tobytes()
         np.concatenate(parts, out=self._arena[page, :count])

@@ -11,26 +11,59 @@ import numpy as np
 
 from chiasm.core import images
 from chiasm.core.errors import ChiasmError, invalid, prompt_too_long
-from chiasm.core.generation import SAMPLING_RANGES, Generation, Image, Sampling
-from chiasm.core.limits import MAX_BANNED_SEQUENCES, MAX_GRAMMAR_BYTES, MAX_TILES, MAX_TOP_LOGPROBS
+from chiasm.core.generation import Generation, Image, Sampling
+from chiasm.core.limits import (
+    LOGIT_BIAS_RANGE,
+    MAX_BANNED_SEQUENCES,
+    MAX_GRAMMAR_BYTES,
+    MAX_TILES,
+    MAX_TOP_LOGPROBS,
+    SAMPLING_RANGES,
+)
 from chiasm.models import ModelSpec
+from chiasm_llm.front.positions import Grid, mrope_positions
 from chiasm_llm.messages import Ready, Submit
+
+_MAX_TENANT_CHARACTERS = 128
+_TENANT_WEIGHTS = (1e-3, 1e6)
+# Each costs a hash at every look-up, and a conversation resumes only at one of its last messages.
+_MAX_CACHE_POINTS = 256
 
 
 @dataclass(frozen=True)
 class CheckedImage:
+    """An image whose rows have been counted."""
+
     image: Image
-    # Of everything that decides its rows.
+    # Of everything that decides its rows and their positions.
     digest: bytes
     rows: int
+    # The (time, height, width) in which the rows lie, for M-RoPE.
+    grid: Grid | None
+    # Its request's, for the encoder's cache.
+    cache_salt: str = ""
 
 
 @dataclass(frozen=True)
 class Intake:
+    """Turns a client's request into the scheduler's, or refuses it."""
+
     spec: ModelSpec
     ready: Ready
 
-    def check(self, request: int, generation: Generation) -> tuple[Submit, list[CheckedImage]]:
+    def check_images(self, given: Iterable[Image]) -> list[CheckedImage]:
+        """It hashes every file, so large ones are best checked in a thread."""
+        checked = []
+        for index, image in enumerate(given):
+            try:
+                rows, grid, recipe = self._measure(image)
+            except ChiasmError as error:
+                raise error.about_image(index) from None
+            digest = hashlib.sha256(hashlib.sha256(image.data).digest() + recipe.encode()).digest()
+            checked.append(CheckedImage(image, digest, rows, grid))
+        return checked
+
+    def check(self, request: int, generation: Generation, checked: list[CheckedImage]) -> Submit:
         prompt_tokens = len(generation.prompt_ids)
         tokens = generation.prompt_ids + generation.output_ids
         limit = self._limit(generation)
@@ -44,7 +77,6 @@ class Intake:
         _check_sampling(generation.sampling)
         if generation.sampling.grammar and not generation.stop_token_ids:
             raise invalid("A grammar needs stop_token_ids, for its answer to end.", "grammar")
-        checked = [self._check_image(i, image) for i, image in enumerate(generation.images)]
         _check_spans(generation, checked)
 
         # Placeholder ids are the same for every picture, so its rows get keys of their own.
@@ -54,7 +86,12 @@ class Intake:
         for span in generation.spans:
             rows = np.frombuffer(row_keys[span.image], np.int64, span.length, 8 * span.row_start)
             keys[span.position : span.position + span.length] = rows | np.iinfo(np.int64).min
-        submit = Submit(
+        positions, delta = b"", 0
+        if self._has_mrope() and generation.spans:
+            positions, delta = mrope_positions(generation.spans, _whole_grids(generation, checked))
+        points = sorted({point for point in generation.cache_points if 0 < point < prompt_tokens})
+        del points[1 : 1 - _MAX_CACHE_POINTS]
+        return Submit(
             request,
             ids.tobytes(),
             keys.tobytes(),
@@ -63,8 +100,17 @@ class Intake:
             generation.spans,
             generation.sampling,
             frozenset(generation.stop_token_ids),
+            tenant=generation.tenant,
+            tenant_weight=generation.tenant_weight,
+            priority=generation.priority,
+            cache_salt=generation.cache_salt,
+            cache_points=points,
+            mrope_positions=positions,
+            mrope_delta=delta,
         )
-        return submit, checked
+
+    def _has_mrope(self) -> bool:
+        return bool(getattr(self.spec.decoder.rope, "mrope_section", ()))
 
     def _limit(self, generation: Generation) -> int:
         length, most = len(generation.prompt_ids), self.ready.max_model_len
@@ -80,16 +126,8 @@ class Intake:
         if (largest := max(ids, default=0)) >= vocab:
             raise invalid(f"{field} holds the id {largest}, but ids end at {vocab - 1}.", field)
 
-    def _check_image(self, index: int, image: Image) -> CheckedImage:
-        try:
-            rows, recipe = self._measure(image)
-        except ChiasmError as error:
-            raise error.about_image(index) from None
-        digest = hashlib.sha256(hashlib.sha256(image.data).digest() + recipe.encode()).digest()
-        return CheckedImage(image, digest, rows)
-
-    def _measure(self, image: Image) -> tuple[int, str]:
-        """The image's rows, and how they are made from its bytes."""
+    def _measure(self, image: Image) -> tuple[int, Grid | None, str]:
+        """The image's rows, their grid, and how they are made from its bytes."""
         if image.features is not None:
             row_bytes = self.spec.feature_width * np.dtype(image.features).itemsize
             if not image.data or len(image.data) % row_bytes:
@@ -99,23 +137,31 @@ class Intake:
                 )
             if not np.isfinite(np.frombuffer(image.data, image.features)).all():
                 raise invalid("its features hold NaN or infinity.")
-            return len(image.data) // row_bytes, image.features
+            rows = len(image.data) // row_bytes
+            if self._has_mrope() and math.prod(image.grid or [0]) != rows:
+                raise invalid(
+                    f"this model places feature rows in a grid (M-RoPE), so its {rows} rows need a "
+                    "grid of time, height and width with that product. Or send the image file."
+                )
+            return rows, image.grid, f"{image.features} {image.grid}"
         if self.spec.vision is None:
             raise invalid("this model reads text only.")
         if image.limits.max_tiles > MAX_TILES:
             raise invalid(f"max_tiles is {image.limits.max_tiles}; the limit is {MAX_TILES}.")
         plan = self.spec.vision.tiler.plan(*images.upright_size(image.data), image.limits)
-        return plan.rows, repr(plan)
+        return plan.rows, plan.row_grid, repr(plan)
 
 
 def _check_sampling(sampling: Sampling) -> None:
-    for field, (least, most) in SAMPLING_RANGES.items():
+    for field, ranges in SAMPLING_RANGES.items():
+        least, most = ranges.service
         if not least <= (value := getattr(sampling, field)) <= most:
             raise invalid(f"{field} is {value:g}; it must lie in {least:g}..{most:g}.", field)
     if (sampling.top_logprobs or 0) > MAX_TOP_LOGPROBS:
         raise invalid(f"top_logprobs is limited to {MAX_TOP_LOGPROBS}.", "top_logprobs")
-    if not all(math.fabs(bias) <= 1e30 for bias in sampling.logit_bias.values()):
-        raise invalid("logit_bias values must lie in -1e30..1e30.", "logit_bias")
+    least, most = LOGIT_BIAS_RANGE.service
+    if not all(least <= bias <= most for bias in sampling.logit_bias.values()):
+        raise invalid(f"logit_bias values must lie in {least:g}..{most:g}.", "logit_bias")
     if len(sampling.banned_sequences) > MAX_BANNED_SEQUENCES or [] in sampling.banned_sequences:
         message = f"banned_sequences is limited to {MAX_BANNED_SEQUENCES}, none of them empty."
         raise invalid(message, "banned_sequences")
@@ -139,3 +185,26 @@ def _check_spans(generation: Generation, checked: list[CheckedImage]) -> None:
             problem = f"reaches past the {checked[span.image].rows} rows of its image"
         if problem:
             raise invalid(f"spans[{index}] {problem}.", "spans")
+
+
+def _whole_grids(generation: Generation, checked: list[CheckedImage]) -> list[Grid]:
+    """Each span's grid. Positions within a part of a grid would have no meaning to the model."""
+    grids = []
+    for index, span in enumerate(generation.spans):
+        image = checked[span.image]
+        if image.grid is None or span.length != image.rows:
+            message = f"spans[{index}] must cover all {image.rows} rows of its image (M-RoPE)."
+            raise invalid(message, "spans")
+        grids.append(image.grid)
+    return grids
+
+
+def check_tenant(name: str, weight: float) -> None:
+    """The name goes into log lines, so it cannot hold a line break."""
+    if len(name) > _MAX_TENANT_CHARACTERS or not name.isprintable():
+        message = f"tenant is limited to {_MAX_TENANT_CHARACTERS} printable characters."
+        raise invalid(message, "tenant")
+    least, most = _TENANT_WEIGHTS
+    if not least <= weight <= most:
+        message = f"tenant_weight is {weight:g}; it must lie in {least:g}..{most:g}."
+        raise invalid(message, "tenant_weight")

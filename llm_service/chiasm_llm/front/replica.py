@@ -22,7 +22,7 @@ from chiasm_llm.front.intake import Intake
 from chiasm_llm.front.metrics import publish
 from chiasm_llm.front.requests import Requests
 from chiasm_llm.front.servicer import Servicer
-from chiasm_llm.messages import RankConfig, Start
+from chiasm_llm.messages import RankConfig, Ready, Start
 from chiasm_llm.nodes.leader import Leader
 from chiasm_llm.nodes.protocol import Join
 
@@ -33,6 +33,8 @@ _FLUSH_S = 0.5
 
 
 class ReplicaServer:
+    """One replica's front: it owns the ranks, the open requests and the gRPC server."""
+
     def __init__(
         self,
         config: RankConfig,
@@ -48,21 +50,26 @@ class ReplicaServer:
         self._servicer = servicer
         self._encoders = encoders
         self._has_served = False
-        arena_fd = create_arena(spec, config.llm.feature_buffer_mib << 20)
+        arena_fd = create_arena(spec, config.llm.feature_buffer_mib)
         self._ranks = Leader(msgspec.structs.replace(config, arena_fd=arena_fd))
         fetcher = Fetcher(map_arena(spec, arena_fd), encoders)
         send = self._ranks.local.send
         self._requests = Requests(send, fetcher, observer, config.common, config.llm)
         self._ranks.on_report = self._requests.on_report
-        publish(self._requests, observer.metrics)
+        self._fallbacks: dict[str, str] = {}
+        publish(self._requests, self._fallbacks, observer.metrics)
         if encoders:
             observer.metrics.watch_replicas("encoders", encoders.replicas)
 
     async def run(
-        self, join: Join, also: Sequence[Coroutine[None, None, None]], *, wait_for_encoders: bool
+        self,
+        join: Join,
+        side_jobs: Sequence[Coroutine[None, None, None]],
+        *,
+        wait_for_encoders: bool,
     ) -> None:
-        """The jobs in `also` run until the replica has drained, and end it by raising."""
-        jobs = [self._serve(join, wait_for_encoders), self._leave_with_a_node(), *also]
+        """The `side_jobs` run until the replica has drained, and end it by raising."""
+        jobs = [self._serve(join, wait_for_encoders), self._drain_when_a_node_stops(), *side_jobs]
         if self._encoders:
             jobs.append(self._encoders.replicas.run())
         working = asyncio.ensure_future(first_to_end(*jobs))
@@ -85,9 +92,9 @@ class ReplicaServer:
 
     async def _serve(self, join: Join, wait_for_encoders: bool) -> None:
         await self._ranks.start(join)
-        await first_to_end(self._ranks.run(), self._come_up(join.identity, wait_for_encoders))
+        await first_to_end(self._ranks.run(), self._start_serving(join.identity, wait_for_encoders))
 
-    async def _come_up(self, identity: Identity, wait_for_encoders: bool) -> None:
+    async def _start_serving(self, identity: Identity, wait_for_encoders: bool) -> None:
         if wait_for_encoders and self._encoders:
             await self._encoders.replicas.all_up()
         self._ranks.local.send(Start())
@@ -99,17 +106,23 @@ class ReplicaServer:
         heap.freeze()
         self._has_served = True
         await self._server.accept()
+        self._fallbacks.update(ready.fallbacks)
+        self._log_ready(ready)
+        await canary.run(self._config.llm.canary_interval)
+
+    def _log_ready(self, ready: Ready) -> None:
         short = ready.max_model_len < (self._config.llm.session_len or 0)
+        slow = ", ".join(ready.fallbacks)
         log.log(
-            logging.WARNING if short else logging.INFO,
-            "ready: a prompt and its answer may have %d tokens%s. %s",
+            logging.WARNING if short or slow else logging.INFO,
+            "ready: a prompt and its answer may have %d tokens%s. %s%s",
             ready.max_model_len,
             ", fewer than --session-len asks for" if short else "",
             ready.reason,
+            slow and f" SLOW: reference ops stand in for {slow} (--require-kernels refuses that).",
         )
-        await canary.run(self._config.llm.canary_interval)
 
-    async def _leave_with_a_node(self) -> None:
+    async def _drain_when_a_node_stops(self) -> None:
         node = await self._ranks.leaving
         log.warning("%s is shutting down, so this replica drains", node)
         await self._drain()

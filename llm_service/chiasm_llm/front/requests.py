@@ -7,12 +7,12 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import msgspec
 
-from chiasm.core.errors import ChiasmError, Code, internal, invalid
+from chiasm.core.errors import ChiasmError, Code, internal
 from chiasm.core.generation import Prefill, Token
 from chiasm.observe.observer import Call, Observer, Outcome
 from chiasm.observe.origin import Origin
@@ -20,7 +20,7 @@ from chiasm.options import CommonOptions, LlmOptions
 from chiasm_llm.front.fetcher import Fetcher
 from chiasm_llm.front.intake import CheckedImage
 from chiasm_llm.front.timeline import Timeline
-from chiasm_llm.messages import Abort, Admitted, Fetch, Load, Refused, Report, Submit, ToRank
+from chiasm_llm.messages import Abort, Fetch, Load, Refused, Report, Started, Submit, ToRank
 
 log = logging.getLogger(__name__)
 
@@ -30,13 +30,24 @@ Sink = Callable[[Token | ChiasmError], None]
 
 
 @dataclass(eq=False)
+class HeldFiles:
+    """The memory that a list of image files takes. Several requests may hold one list."""
+
+    size_bytes: int
+    holders: int = 0
+
+
+@dataclass(eq=False)
 class OpenRequest:
+    """A request that has not ended, as the front sees it. `sink` gets its tokens, or its error."""
+
     id: int
     sink: Sink
     timeline: Timeline
     # None for a request of the service itself, which is not recorded.
     call: Call | None = None
-    size_bytes: int = 0
+    tenant: str = ""
+    files: HeldFiles | None = None
     deadline: float = math.inf
     timers: list[asyncio.TimerHandle] = field(default_factory=list)
     # Kept to the end, so that a preempted request can fetch again.
@@ -52,6 +63,8 @@ class OpenRequest:
 
 
 class Requests:
+    """All open requests: their limits and clocks, and the traffic between them and rank 0."""
+
     def __init__(
         self,
         send: Callable[[ToRank], None],
@@ -67,161 +80,210 @@ class Requests:
         self._send = send
         self._request_timeout_s = common.request_timeout
         self._options = options
-        self._live: dict[int, OpenRequest] = {}
+        self._open: dict[int, OpenRequest] = {}
+        # Clients' requests, the oldest first.
+        self._of_tenant: dict[str, dict[OpenRequest, None]] = {}
         self._held_bytes = 0
         self._ids = itertools.count()
 
     def __len__(self) -> int:
-        return len(self._live)
+        return len(self._open)
 
     def refuse(self, origin: Origin, error: ChiasmError) -> None:
         """Records a request that was never opened."""
         Call(self._observer, "Generate", origin).end(error)
 
-    def open(self, sink: Sink, origin: Origin, size_bytes: int, timeout_s: float) -> OpenRequest:
-        """Starts a request's clocks, before its payload is whole."""
-        room = self._options.max_batch_size + self._options.max_queue_size
-        if len(self._live) >= room or self._held_bytes + size_bytes > _MAX_HELD_BYTES:
-            raise ChiasmError(
-                Code.OVERLOADED,
-                f"The queue is full, with {len(self._live)} requests and "
-                f"{self._held_bytes >> 20} MiB of images. Retry later, or raise --max-queue-size.",
-            )
+    def hold(self, files: HeldFiles) -> None:
+        """Counts the files against the limit on memory, once however many hold them."""
+        if not files.holders:
+            if self._held_bytes + files.size_bytes > _MAX_HELD_BYTES:
+                raise self._overloaded()
+            self._held_bytes += files.size_bytes
+        files.holders += 1
+
+    def release(self, files: HeldFiles) -> None:
+        files.holders -= 1
+        if not files.holders:
+            self._held_bytes -= files.size_bytes
+
+    def open(
+        self, sink: Sink, origin: Origin, tenant: str, files: HeldFiles, timeout_s: float
+    ) -> OpenRequest:
+        """Starts a request's clocks, before its files are whole."""
+        if len(self._open) >= self._options.max_batch_size + self._options.max_queue_size:
+            self._shed(tenant, len)
+        while not files.holders and self._held_bytes + files.size_bytes > _MAX_HELD_BYTES:
+            self._shed(tenant, _bytes_of, files.size_bytes)
+        self.hold(files)
         timeout_s = min(timeout_s or self._request_timeout_s, self._request_timeout_s)
-        live, later = self.open_own(sink), asyncio.get_running_loop().call_later
-        live.call = Call(self._observer, "Generate", origin)
-        live.size_bytes, live.deadline = size_bytes, live.timeline.opened + timeout_s
-        live.timers = [
-            later(self._options.queue_timeout, self._queue_timed_out, live),
-            later(timeout_s, self._timed_out, live),
+        request, later = self.open_own(sink), asyncio.get_running_loop().call_later
+        request.call = Call(self._observer, "Generate", origin)
+        request.tenant, request.files = tenant, files
+        request.deadline = request.timeline.opened + timeout_s
+        request.timers = [
+            later(self._options.queue_timeout, self._queue_timed_out, request),
+            later(timeout_s, self._timed_out, request),
         ]
-        self._held_bytes += size_bytes
-        return live
+        self._of_tenant.setdefault(tenant, {})[request] = None
+        return request
+
+    def _shed(
+        self, tenant: str, size: Callable[[Collection[OpenRequest]], int], new: int = 1
+    ) -> None:
+        """Refuses the newest waiting request of the tenant that fills the queue, or else raises."""
+        others = [requests for name, requests in self._of_tenant.items() if name != tenant]
+        largest = max(others, key=size, default={})
+        if largest and size(largest) > size(self._of_tenant.get(tenant, {})) + new:
+            for request in reversed(largest):
+                if not request.timeline.started:
+                    self.fail(request, self._overloaded())
+                    return
+        raise self._overloaded()
+
+    def _overloaded(self) -> ChiasmError:
+        return ChiasmError(
+            Code.OVERLOADED,
+            f"The queue is full, with {len(self._open)} requests and "
+            f"{self._held_bytes >> 20} MiB of images. Retry later, or raise --max-queue-size.",
+        )
 
     def open_own(self, sink: Sink) -> OpenRequest:
         """A request of the service itself, which no limit on clients applies to."""
-        live = OpenRequest(next(self._ids), sink, Timeline(time.monotonic()))
-        self._live[live.id] = live
-        return live
+        request = OpenRequest(next(self._ids), sink, Timeline(time.monotonic()))
+        self._open[request.id] = request
+        return request
 
-    def start(self, live: OpenRequest, submit: Submit, images: list[CheckedImage]) -> None:
-        if live.id in self._live:
-            live.images, live.prompt_tokens = images, submit.prompt_tokens
-            live.timeline.submitted = time.monotonic()
+    def start(self, request: OpenRequest, submit: Submit, images: list[CheckedImage]) -> None:
+        if request.id in self._open:
+            request.images, request.prompt_tokens = images, submit.prompt_tokens
+            request.timeline.submitted = time.monotonic()
             self._send(submit)
 
-    def cancel(self, live: OpenRequest) -> None:
+    def cancel(self, request: OpenRequest) -> None:
         """Ends the request, and tells its sink nothing."""
-        if self._close(live, "cancelled"):
-            self._send(Abort(live.id))
+        if self._close(request, "cancelled"):
+            self._send(Abort(request.id))
 
-    def fail(self, live: OpenRequest, error: ChiasmError) -> None:
-        if self._close(live, error):
-            self._send(Abort(live.id))
-            live.sink(error)
+    def fail(self, request: OpenRequest, error: ChiasmError) -> None:
+        if self._close(request, error):
+            self._send(Abort(request.id))
+            request.sink(error)
 
     def fail_all(self, error: ChiasmError) -> None:
-        for live in list(self._live.values()):
-            self.fail(live, error)
+        for request in list(self._open.values()):
+            self.fail(request, error)
 
     def on_report(self, report: Report) -> None:
         self.load = report.load
         for notice in report.notices:
-            if (live := self._live.get(notice.request)) is None:
+            if (request := self._open.get(notice.request)) is None:
                 continue
             if isinstance(notice, Fetch):
-                live.timeline.fetching = live.timeline.fetching or time.monotonic()
-                with live.current():
-                    task = asyncio.ensure_future(self._fetch(live, notice))
-                live.fetches.add(task)
-                task.add_done_callback(live.fetches.discard)
+                request.timeline.fetching = request.timeline.fetching or time.monotonic()
+                with request.current():
+                    task = asyncio.ensure_future(self._fetch(request, notice))
+                request.fetches.add(task)
+                task.add_done_callback(request.fetches.discard)
             elif isinstance(notice, Refused):
-                self.fail(live, invalid(notice.message))
-            elif not isinstance(notice, Admitted):
-                self._drop_fetches(live)
-            elif not live.timeline.admitted:
-                live.timeline.admitted, live.cached_tokens = time.monotonic(), notice.cached_tokens
-                if live.call:
-                    self.tokens.update(prompt=live.prompt_tokens, cached=live.cached_tokens)
-        for request, token in report.outputs:
-            if live := self._live.get(request):
-                self._deliver(live, token)
+                self.fail(request, ChiasmError(notice.code, notice.message))
+            elif not isinstance(notice, Started):
+                self._drop_fetches(request)
+            elif not request.timeline.started:
+                request.timeline.started = time.monotonic()
+                request.cached_tokens = notice.cached_tokens
+                if request.call:
+                    self.tokens.update(prompt=request.prompt_tokens, cached=request.cached_tokens)
+        for request_id, token in report.outputs:
+            if request := self._open.get(request_id):
+                self._deliver(request, token)
 
-    def _deliver(self, live: OpenRequest, token: Token | None) -> None:
+    def _deliver(self, request: OpenRequest, token: Token | None) -> None:
         if token is None:
             message = (
-                f"The language model produced NaN or infinity after {live.tokens} tokens of this "
+                f"The language model produced NaN or infinity after {request.tokens} tokens of this "
                 "answer. With --dtype float16, try bfloat16 or float32; else check the weights."
             )
-            self.fail(live, ChiasmError(Code.NUMERIC_FAULT, message))
+            self.fail(request, ChiasmError(Code.NUMERIC_FAULT, message))
             return
-        if not live.tokens:
-            live.prefill = live.timeline.until(time.monotonic(), live.cached_tokens)
-            token = msgspec.structs.replace(token, prefill=live.prefill)
-        live.tokens += 1
-        self.tokens["generated"] += live.call is not None
+        if not request.tokens:
+            request.prefill = request.timeline.until(time.monotonic(), request.cached_tokens)
+            token = msgspec.structs.replace(token, prefill=request.prefill)
+        request.tokens += 1
+        self.tokens["generated"] += request.call is not None
         if token.finish_reason:
-            self._close(live, "ok")
-        live.sink(token)
+            self._close(request, "ok")
+        request.sink(token)
 
-    async def _fetch(self, live: OpenRequest, fetch: Fetch) -> None:
-        timeline = live.timeline
-        arrivals = self.fetcher.fetch(fetch, live.images[fetch.image], live.deadline, timeline)
+    async def _fetch(self, request: OpenRequest, fetch: Fetch) -> None:
+        timeline = request.timeline
+        arrivals = self.fetcher.fetch(
+            fetch, request.images[fetch.image], request.deadline, timeline
+        )
         try:
             async with contextlib.aclosing(arrivals):
                 async for arrived in arrivals:
                     timeline.first_rows = timeline.first_rows or time.monotonic()
                     self._send(arrived)
         except ChiasmError as error:
-            self.fail(live, error.about_image(fetch.image))
+            self.fail(request, error.about_image(fetch.image))
         except Exception as error:
             log.exception("fetching features failed")
-            self.fail(live, internal(error))
+            self.fail(request, internal(error))
 
-    def _close(self, live: OpenRequest, outcome: Outcome) -> bool:
-        if self._live.pop(live.id, None) is None:
+    def _close(self, request: OpenRequest, outcome: Outcome) -> bool:
+        if self._open.pop(request.id, None) is None:
             return False
-        self._held_bytes -= live.size_bytes
-        live.images = []
-        for timer in live.timers:
+        if request.files:
+            self.release(request.files)
+            del self._of_tenant[request.tenant][request]
+            if not self._of_tenant[request.tenant]:
+                del self._of_tenant[request.tenant]
+        request.images = []
+        for timer in request.timers:
             timer.cancel()
-        self._drop_fetches(live)
-        if live.call:
-            _record(live, live.call, outcome)
+        self._drop_fetches(request)
+        if request.call:
+            _record(request, request.call, outcome)
         return True
 
-    def _drop_fetches(self, live: OpenRequest) -> None:
-        for task in live.fetches:
+    def _drop_fetches(self, request: OpenRequest) -> None:
+        for task in request.fetches:
             task.cancel()
 
-    def _queue_timed_out(self, live: OpenRequest) -> None:
-        if live.timeline.admitted:
+    def _queue_timed_out(self, request: OpenRequest) -> None:
+        if request.timeline.started:
             return
+        cause = "for the encoder" if request.fetches else f"behind {self.load.running} running ones"
         message = (
             f"The request waited {self._options.queue_timeout:g} s in the queue (--queue-timeout), "
-            f"behind {self.load.running} running ones. Send fewer at once, or add replicas."
+            f"{cause}. Send fewer at once, or add replicas."
         )
-        self.fail(live, ChiasmError(Code.TIMEOUT, message))
+        self.fail(request, ChiasmError(Code.TIMEOUT, message))
 
-    def _timed_out(self, live: OpenRequest) -> None:
-        if live.tokens:
-            stage = f"after {live.tokens} tokens"
-        elif live.fetches:
+    def _timed_out(self, request: OpenRequest) -> None:
+        if request.tokens:
+            stage = f"after {request.tokens} tokens"
+        elif request.fetches:
             stage = "while it waited for the encoder"
         else:
-            stage = "in prefill" if live.timeline.admitted else "in the queue"
-        seconds = live.deadline - live.timeline.opened
+            stage = "in prefill" if request.timeline.started else "in the queue"
+        seconds = request.deadline - request.timeline.opened
         message = f"The request's {seconds:.3g} s (--request-timeout) ran out {stage}."
-        self.fail(live, ChiasmError(Code.TIMEOUT, message))
+        self.fail(request, ChiasmError(Code.TIMEOUT, message))
 
 
-def _record(live: OpenRequest, call: Call, outcome: Outcome) -> None:
+def _bytes_of(requests: Collection[OpenRequest]) -> int:
+    return sum(files.size_bytes for files in {request.files for request in requests} if files)
+
+
+def _record(request: OpenRequest, call: Call, outcome: Outcome) -> None:
     now = time.monotonic()
-    stages_s = (live.prefill or live.timeline.until(now, 0)).stages_s()
+    stages_s = (request.prefill or request.timeline.until(now, 0)).stages_s()
     # In a trace, the encoder's own span has the parts of the wait for it.
     fetch_s = stages_s["decode"] + stages_s["encode"] + stages_s["transfer"]
     spans = {name: stages_s.get(name, fetch_s) for name in ("hash", "queue", "fetch", "prefill")}
-    if live.prefill:
-        spans["generate"] = now - live.timeline.opened - sum(spans.values())
-    counts = {"prompt_tokens": live.prompt_tokens, "cached_tokens": live.cached_tokens}
-    call.end(outcome, spans, **counts, completion_tokens=live.tokens)
+    if request.prefill:
+        spans["generate"] = now - request.timeline.opened - sum(spans.values())
+    counts = {"prompt_tokens": request.prompt_tokens, "cached_tokens": request.cached_tokens}
+    tenant = {"tenant": request.tenant} if request.tenant else {}
+    call.end(outcome, spans, **tenant, **counts, completion_tokens=request.tokens)

@@ -1,27 +1,26 @@
-"""`LlmService` over `Requests`."""
+"""Serves `LlmService`: turns its messages into requests, and their tokens into updates."""
 
 import asyncio
-import contextlib
 import logging
 import secrets
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import grpc
 import msgspec
 
-from chiasm.core.errors import ChiasmError, Code, internal, invalid
-from chiasm.core.generation import Generation, Image, ImageLimits, Sampling, Span, Token
-from chiasm.core.limits import MAX_IMAGES, MAX_REQUEST_BYTES
+from chiasm.core.errors import ChiasmError, internal, invalid
+from chiasm.core.generation import Generation, Sampling, Span, Token
 from chiasm.models.checkpoint import Identity
 from chiasm.observe.origin import Origin
 from chiasm.transport import codec
 from chiasm.transport.rpc import Server
 from chiasm.v1 import common_pb2, llm_pb2, llm_pb2_grpc
-from chiasm_llm.front.intake import Intake
+from chiasm_llm.front.intake import Intake, check_tenant
 from chiasm_llm.front.requests import OpenRequest, Requests
+from chiasm_llm.front.uploads import Upload
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +29,6 @@ SERVICE = "chiasm.v1.LlmService"
 _UPDATES_PER_MESSAGE = 4096
 # A client that has this many updates to read gets no more requests started.
 _MAX_UNSENT_UPDATES = 65536
-_INLINE_CHECK_BYTES = 1 << 20
 _FINISH_REASONS = {
     "stop": llm_pb2.FINISH_REASON_STOP,
     "length": llm_pb2.FINISH_REASON_LENGTH,
@@ -40,7 +38,7 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Servicer(llm_pb2_grpc.LlmServiceServicer):
-    """Refuses calls until `attach` gives it a model."""
+    """The gRPC servicer. It refuses calls until `attach` gives it a model."""
 
     _requests: Requests
     _intake: Intake
@@ -66,6 +64,7 @@ class Servicer(llm_pb2_grpc.LlmServiceServicer):
             vocab_size=spec.decoder.vocab,
             hidden_size=spec.feature_width,
             encoder_problem=self._requests.fetcher.encoder_problem() if spec.vision else None,
+            kernel_fallbacks=ready.fallbacks | self._requests.fetcher.kernel_fallbacks(),
             load=msgspec.structs.asdict(self._requests.load),
         )
 
@@ -85,23 +84,25 @@ class Servicer(llm_pb2_grpc.LlmServiceServicer):
             stream.cancel_all()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Entry:
-    live: OpenRequest
-    # Both are kept until the payloads are whole.
+    """A request on one stream."""
+
+    request: OpenRequest
+    # Both are kept until its images are whole.
     submit: llm_pb2.Submit | None
-    parts: list[list[bytes]]
-    missing_bytes: list[int]
+    upload: Upload | None
 
 
 class _Stream:
-    """One `Generate` call."""
+    """One `Generate` call, which carries any number of requests."""
 
     def __init__(self, server: Server, requests: Requests, intake: Intake) -> None:
         self._server = server
         self._requests = requests
         self._intake = intake
         self._entries: dict[int, _Entry] = {}
+        self._shares: dict[int, Upload] = {}
         self._unsent: list[tuple[int, Token | ChiasmError | None]] = []
         self._wake = asyncio.Event()
         self._drained = asyncio.Event()
@@ -117,7 +118,7 @@ class _Stream:
                     await self._drained.wait()
             for entry in list(self._entries.values()):
                 if entry.submit is not None:
-                    self._requests.fail(entry.live, invalid("The stream closed mid-payload."))
+                    self._requests.fail(entry.request, invalid("The stream closed mid-payload."))
         except ChiasmError as error:
             self._failure = error
         except Exception as error:
@@ -143,66 +144,97 @@ class _Stream:
 
     def cancel_all(self) -> None:
         for entry in self._entries.values():
-            self._requests.cancel(entry.live)
+            self._requests.cancel(entry.request)
+        self._entries.clear()
+        for share_id in list(self._shares):
+            self._unshare(share_id)
 
     async def _handle(self, message: llm_pb2.GenerateRequest) -> None:
         request_id, action = message.request_id, message.WhichOneof("action")
-        entry = self._entries.get(request_id)
+        entry, share = self._entries.get(request_id), self._shares.get(request_id)
         if action is None:
             raise invalid("A GenerateRequest has no action.")
-        if action == "submit" and entry:
+        if action in ("submit", "share") and (entry or share):
             raise invalid(f"request_id {request_id} is already in use on this stream.")
+        if action == "submit":
+            await self._submit(request_id, message.submit)
+        elif action == "share":
+            self._share(request_id, message.share)
+        elif action == "payload":
+            if upload := share or (entry and entry.upload):
+                upload.add(message.payload)
+                if upload.is_settled():
+                    for waiting in [e for e in self._entries.values() if e.upload is upload]:
+                        await self._start(waiting)
+        elif entry:
+            self._requests.cancel(entry.request)
+            self._emit(request_id, None)
+        elif share:
+            self._unshare(request_id)
+
+    def _share(self, share_id: int, share: llm_pb2.Share) -> None:
+        upload = self._shares[share_id] = Upload(share.images)
         try:
-            if action == "submit":
-                entry = self._entries[request_id] = self._open(request_id, message.submit)
-            elif entry is None:
-                return
-            elif action == "payload":
-                _add_payload(entry, message.payload)
-            else:
-                self._requests.cancel(entry.live)
-                self._emit(request_id, None)
-                return
-            if entry.submit is not None and not any(entry.missing_bytes):
-                await self._start(entry, entry.submit)
-            return
-        except ChiasmError as failure:
-            error = failure
-        except Exception as failure:
-            with entry.live.current() if entry else contextlib.nullcontext():
-                log.exception("taking in a request failed")
-            error = internal(failure)
-        if entry:
-            self._requests.fail(entry.live, error)
-        else:
-            self._requests.refuse(Origin.of(message.submit.metadata), error)
+            upload.check_declared()
+            self._requests.hold(upload.files)
+        except ChiasmError as error:
+            upload.fail(error)
+
+    def _unshare(self, share_id: int) -> None:
+        upload = self._shares.pop(share_id)
+        if not upload.is_settled():
+            for entry in [entry for entry in self._entries.values() if entry.upload is upload]:
+                self._requests.fail(entry.request, invalid("Its Share ended mid-payload."))
+        # A refused Share was never held, and no request was opened with it.
+        if upload.files.holders:
+            self._requests.release(upload.files)
+
+    async def _submit(self, request_id: int, submit: llm_pb2.Submit) -> None:
+        origin = Origin.of(submit.metadata)
+        try:
+            if refusal := self._server.refusal():
+                raise refusal
+            if not submit.timeout_s >= 0:
+                raise invalid("timeout_s must not be negative or NaN.")
+            check_tenant(submit.tenant, submit.tenant_weight or 1.0)
+            upload = self._upload_for(submit)
+            sink = partial(self._emit, request_id)
+            request = self._requests.open(
+                sink, origin, submit.tenant, upload.files, submit.timeout_s
+            )
+        except ChiasmError as error:
+            self._requests.refuse(origin, error)
             self._emit(request_id, error)
+            return
+        entry = self._entries[request_id] = _Entry(request, submit, upload)
+        if upload.is_settled():
+            await self._start(entry)
 
-    def _open(self, request_id: int, submit: llm_pb2.Submit) -> _Entry:
-        if refusal := self._server.refusal():
-            raise refusal
-        if len(submit.images) > MAX_IMAGES:
-            raise ChiasmError(Code.REQUEST_TOO_LARGE, f"A request may have {MAX_IMAGES} images.")
-        parts = [[image.data] for image in submit.images]
-        sizes = [i.size or len(data) for i, (data,) in zip(submit.images, parts, strict=True)]
-        missing = [size - len(data) for size, (data,) in zip(sizes, parts, strict=True)]
-        if min(missing, default=0) < 0:
-            raise invalid("An image's data is longer than its size.")
-        if sum(sizes) > MAX_REQUEST_BYTES:
-            message = f"The images have {sum(sizes)} bytes; the limit is {MAX_REQUEST_BYTES}."
-            raise ChiasmError(Code.REQUEST_TOO_LARGE, message)
-        if not submit.timeout_s >= 0:
-            raise invalid("timeout_s must not be negative or NaN.")
-        sink, origin = partial(self._emit, request_id), Origin.of(submit.metadata)
-        live = self._requests.open(sink, origin, sum(sizes), submit.timeout_s)
-        return _Entry(live, submit, parts, missing)
+    def _upload_for(self, submit: llm_pb2.Submit) -> Upload:
+        if not submit.HasField("shared_images"):
+            upload = Upload(submit.images)
+        elif submit.images or submit.shared_images not in self._shares:
+            raise invalid("shared_images must name a Share on this stream, in place of images.")
+        else:
+            upload = self._shares[submit.shared_images]
+        upload.check_declared()
+        return upload
 
-    async def _start(self, entry: _Entry, submit: llm_pb2.Submit) -> None:
-        generation = _generation(submit, [b"".join(parts) for parts in entry.parts])
-        entry.submit, entry.parts = None, []
-        check = partial(self._intake.check, entry.live.id, generation)
-        small = entry.live.size_bytes < _INLINE_CHECK_BYTES
-        self._requests.start(entry.live, *(check() if small else await asyncio.to_thread(check)))
+    async def _start(self, entry: _Entry) -> None:
+        request, submit, upload = entry.request, entry.submit, entry.upload
+        assert submit and upload
+        entry.submit = entry.upload = None
+        try:
+            images = await upload.checked(self._intake)
+            checked = self._intake.check(request.id, _generation(submit), images)
+            salted = [replace(image, cache_salt=submit.cache_salt) for image in images]
+            self._requests.start(request, checked, salted)
+        except ChiasmError as error:
+            self._requests.fail(request, error)
+        except Exception as error:
+            with request.current():
+                log.exception("taking in a request failed")
+            self._requests.fail(request, internal(error))
 
     def _emit(self, request_id: int, event: Token | ChiasmError | None) -> None:
         """None stands for a cancellation."""
@@ -212,18 +244,8 @@ class _Stream:
         self._wake.set()
 
 
-def _add_payload(entry: _Entry, payload: llm_pb2.Payload) -> None:
-    data, index = payload.data, payload.image
-    if index >= len(entry.parts) or len(data) > entry.missing_bytes[index]:
-        raise invalid(f"A payload brings more than images[{index}] lacks.")
-    if data:
-        entry.parts[index].append(data)
-        entry.missing_bytes[index] -= len(data)
-
-
-def _generation(submit: llm_pb2.Submit, payloads: list[bytes]) -> Generation:
-    if any(image.features and image.features not in codec.FEATURE_TYPES for image in submit.images):
-        raise invalid("An image's features have an unknown data type.")
+def _generation(submit: llm_pb2.Submit) -> Generation:
+    """All but its images."""
     # Fields that are unset, or zero without being optional, keep their defaults.
     given = {field.name: value for field, value in submit.sampling.ListFields()}
     given["logit_bias"] = dict(submit.sampling.logit_bias)
@@ -231,19 +253,16 @@ def _generation(submit: llm_pb2.Submit, payloads: list[bytes]) -> Generation:
     given.setdefault("seed", secrets.randbits(64))
     return Generation(
         prompt_ids=submit.prompt_ids[:],
-        images=[
-            Image(
-                data,
-                ImageLimits(image.max_tiles, image.min_pixels, image.max_pixels),
-                codec.FEATURE_TYPES.get(image.features),
-            )
-            for image, data in zip(submit.images, payloads, strict=True)
-        ],
         spans=[Span(s.image, s.row_start, s.position, s.length) for s in submit.spans],
         sampling=Sampling(**given),
         max_tokens=submit.max_tokens,
         stop_token_ids=list(submit.stop_token_ids),
         output_ids=list(submit.output_ids),
+        tenant=submit.tenant,
+        tenant_weight=submit.tenant_weight or 1.0,
+        priority=submit.priority,
+        cache_salt=submit.cache_salt,
+        cache_points=submit.cache_points[:],
     )
 
 

@@ -7,14 +7,15 @@ from chiasm.core.generation import Prefill
 
 @dataclass
 class Timeline:
-    """Monotonic times. A point that has not been reached, or was passed over, is 0."""
+    """One request's monotonic times. A point that was not reached, or was skipped, is 0."""
 
     opened: float
     submitted: float = 0.0
-    admitted: float = 0.0
     fetching: float = 0.0
     first_rows: float = 0.0
-    # The encoder's own account of those rows.
+    # Of its prefill. A long text may start before the first rows of the picture that follows it.
+    started: float = 0.0
+    # The encoder's own account of the first rows.
     decode_s: float = 0.0
     encode_s: float = 0.0
 
@@ -25,14 +26,16 @@ class Timeline:
     def until(self, now: float, cached_tokens: int) -> Prefill:
         """The stage that the request is in runs up to `now`."""
         submitted = self.submitted or now
-        scheduled = self.fetching or self.admitted or now
-        first_rows = (self.first_rows or now) if self.fetching else scheduled
+        first_rows = (self.first_rows or now) if self.fetching else 0.0
+        fetch_s = first_rows - self.fetching
+        started = max(self.started or now, first_rows)
         return Prefill(
             cached_tokens,
             hash_s=submitted - self.opened,
-            queue_s=scheduled - submitted,
+            # Before the encoder was asked, and again from its first rows until a step had room.
+            queue_s=max(0.0, started - submitted - fetch_s),
             decode_s=self.decode_s,
             encode_s=self.encode_s,
-            transfer_s=max(0.0, first_rows - scheduled - self.decode_s - self.encode_s),
-            prefill_s=now - first_rows,
+            transfer_s=max(0.0, fetch_s - self.decode_s - self.encode_s),
+            prefill_s=now - started,
         )

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import NoReturn
 
+import msgspec
 from torch import Tensor
 
 from chiasm.core.generation import Token
@@ -15,10 +16,14 @@ from chiasm_llm.rank.sampling.sampler import SampledTokens, Sampler
 from chiasm_llm.scheduling.scheduler import Scheduler
 from chiasm_llm.scheduling.step import Step
 
+# How often to look whether the device has finished a step, or a thread a grammar.
 _POLL_S = 0.0001
+_GRAMMAR_POLL_S = 0.001
 
 
 class Engine:
+    """Rank 0's step loop: it takes requests from the front, and plans, runs and samples steps."""
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -59,11 +64,15 @@ class Engine:
                 launched = None
 
     def _plan(self) -> Step | None:
-        if step := self._scheduler.plan():
-            return step
-        # Planning may have requeued a request, and no later event need come to admit it.
-        self._report([])
-        return self._scheduler.plan()
+        step = self._scheduler.plan()
+        # Planning may have moved requests between queues, and no later event need come for them.
+        if step is None:
+            self._report([])
+            step = self._scheduler.plan()
+        while self._scheduler.has_news():
+            self._report([])
+            step = step or self._scheduler.plan()
+        return step
 
     def _forward(self, step: Step) -> Tensor:
         plan = self._runner.packer.pack(step)
@@ -71,23 +80,24 @@ class Engine:
         return self._runner.forward(plan, partial(self._features.fill, step))
 
     def _sample(self, step: Step, logits: Tensor) -> tuple[Step, SampledTokens]:
-        draws = self._sampler.draw(step, logits)
-        self._runner.share_draws(len(logits), draws.on_device)
-        return step, draws
+        sampled = self._sampler.sample(step, logits)
+        self._runner.share_draws(len(logits), sampled.on_device)
+        return step, sampled
 
-    def _complete(self, step: Step, draws: SampledTokens) -> None:
+    def _complete(self, step: Step, sampled: SampledTokens) -> None:
         # Listening meanwhile lets a new request's image start through the encoder.
-        while not draws.ready():
+        while not sampled.ready():
             self._listen(_POLL_S)
-        self._report(self._scheduler.complete(step, *draws.read()))
+        self._report(self._scheduler.complete(step, *sampled.read()))
 
     def _listen(self, timeout_s: float | None) -> bool:
-        """Whether anything came."""
+        """Hands the front's messages to the scheduler. Returns whether there were any."""
         grammars = self._sampler.grammars
         if timeout_s is None and grammars.compiling:
-            timeout_s = _POLL_S
+            timeout_s = _GRAMMAR_POLL_S
         messages = self._link.receive(timeout_s)
-        if messages or grammars.compiling:
+        heard = bool(messages)
+        if heard or grammars.compiling:
             messages = grammars.gate(messages)
         for message in messages:
             if isinstance(message, Submit):
@@ -95,15 +105,18 @@ class Engine:
             elif isinstance(message, Abort):
                 self._scheduler.abort(message.request)
             elif isinstance(message, Arrived):
-                self._scheduler.arrived(message.ticket, message.wide)
-        if messages:
+                self._scheduler.arrived(message.ticket, message.float32)
+        if heard or messages:
             self._report([])
         return bool(messages)
 
     def _report(self, outputs: list[tuple[int, Token | None]]) -> None:
         self._scheduler.admit()
         notices, load = self._scheduler.take_notices(), self._scheduler.load()
-        notices += self._sampler.grammars.take_refusals()
+        grammars = self._sampler.grammars
+        notices += grammars.take_refusals()
+        if grammars.compiling:
+            load = msgspec.structs.replace(load, waiting=load.waiting + len(grammars.compiling))
         if notices or outputs or load != self._reported:
             self._link.send(Report(notices, outputs, load))
             self._reported = load

@@ -1,36 +1,61 @@
-"""How large a step may be."""
+"""How much work one step takes on, and how far the encoder works ahead of it."""
 
 from dataclasses import dataclass
 
+# However many requests decode, a step has room for this many prompt tokens.
+_MIN_PREFILL_TOKENS = 128
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Budget:
-    """What one step may hold."""
+    """The limits on one step."""
 
+    # Requests that may run at once, and so the most chunks.
     requests: int
-    # Chunks of more than one token.
-    prefills: int
     tokens: int
-    # The smaller limit while answers stream: a step's length is the gap between their tokens.
+    # The lower limit while answers stream, since a step's duration is the gap between their tokens.
     tokens_while_decoding: int
-    # Whether a chunk always waits for rows that are on their way. On a CPU, small steps beside the
-    # tower only take the cores from it.
-    patient: bool = False
-    # Otherwise it stops short of them, but gets no step of its own that is smaller than this: each
-    # step reads all the weights.
-    least_tokens: int = 0
-    # A step is padded to a multiple of this, so such a chunk stops at one.
-    stride: int = 1
-    # How much smaller still a step beside streaming answers is, if no other prompt waits for it.
-    slack: int = 0
-    # Snapshots of recurrent state that one step may write.
+    # Tokens cut from that limit when only one prompt needs prefill, to keep decode latency low.
+    single_prompt_cut: int = 0
+    # Chunks of more than one token. It bounds the attention tables of each CUDA graph.
+    prefills: int = 16
+    # Snapshots of recurrent state to write: three for each such chunk, as a chat prompt needs.
     snapshots: int = 48
+    # Whether a chunk waits for feature rows that are on their way, rather than stop short of them.
+    wait_for_rows: bool = False
+    # The smallest chunk that stops short of such rows and still gets a step of its own.
+    min_partial_tokens: int = 0
+    # Steps are padded to a multiple of this many tokens, so such a chunk ends at one.
+    token_multiple: int = 1
+    # Pictures go to the encoder while fewer steps' worth of their prompts than this await prefill.
+    lookahead_steps: int = 2
+    # The shortest run of text for which a request waits while another request computes it.
+    min_shared_tokens: int = 64
 
 
 def step_budget(requests: int, *, on_gpu: bool) -> Budget:
-    tokens, while_decoding = (4096, 2048) if on_gpu else (1024, 256)
-    # However many requests decode, a prompt still advances.
-    least = requests + 128
-    tokens, while_decoding = max(tokens, least), max(while_decoding, least)
-    slack = min(512, while_decoding - least) if on_gpu else 0
-    return Budget(requests, 16, tokens, while_decoding, not on_gpu, 768, 128, slack)
+    least = requests + _MIN_PREFILL_TOKENS
+    if not on_gpu:
+        return Budget(
+            requests=requests,
+            tokens=max(1024, least),
+            tokens_while_decoding=max(256, least),
+            # Small steps beside the vision tower would only take the cores from it.
+            wait_for_rows=True,
+        )
+    # On an H200 with an 8B model, smaller steps admit a burst more slowly and lose throughput.
+    # Larger ones bring a photo's first token about 7 ms sooner, and widen token gaps as much.
+    while_decoding = max(2048, least)
+    return Budget(
+        requests=requests,
+        tokens=max(4096, least),
+        tokens_while_decoding=while_decoding,
+        single_prompt_cut=min(512, while_decoding - least),
+        # Every step reads all the weights, which a shorter chunk does not repay.
+        min_partial_tokens=768,
+        token_multiple=128,
+        # Two steps are in flight, and files are decoded while the tower works on earlier ones.
+        lookahead_steps=4,
+        # Waiting costs up to two steps, and a step computes this many tokens almost for free.
+        min_shared_tokens=256,
+    )

@@ -1,7 +1,7 @@
 """Shares out the pages of the feature arena."""
 
 import itertools
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterable
 
 from chiasm_llm.messages import Fetch
@@ -9,18 +9,25 @@ from chiasm_llm.scheduling.sequence import FeatureSlice, SequenceState
 
 
 class PagePool:
-    """Grants pages strictly in the order of admission, a window at a time.
+    """The arena's pages, granted in the order of asking. One grant is one call to an encoder.
 
-    That cannot deadlock: an admitted request already has blocks for its whole prompt, so whoever
-    holds a page can use it up once its rows arrive.
+    No request holds more than half of them, so a huge picture leaves room for small ones.
+
+    It cannot deadlock. A waiting request keeps its pages until it gets cache blocks, so waiting
+    requests together must leave a quarter alone. A running request has blocks for its whole prompt,
+    so it uses up whatever pages it gets, and that quarter always comes free for it.
     """
 
     def __init__(self, total: int, page_rows: int) -> None:
+        assert total >= 2
         self.total = total
         self._page_rows = page_rows
+        self._half, self._quarter = total // 2, max(1, total // 4)
         self._free = list(range(total))
         # Per request, the runs of consecutive rows of one image that have no pages yet.
-        self._wanted: OrderedDict[int, deque[list[FeatureSlice]]] = OrderedDict()
+        self._wanted: dict[SequenceState, deque[list[FeatureSlice]]] = {}
+        # Per request, the pages whose rows no step has taken yet.
+        self._held: dict[SequenceState, int] = {}
         self._awaited: dict[int, FeatureSlice] = {}
         self._tickets = itertools.count()
 
@@ -28,55 +35,80 @@ class PagePool:
     def free(self) -> int:
         return len(self._free)
 
-    def want(self, request: SequenceState) -> None:
-        """Queues the rows that the prefix cache has not covered."""
+    def want(self, sequence: SequenceState) -> None:
+        """Queues the rows that the prefix cache does not cover."""
         runs: deque[list[FeatureSlice]] = deque()
         following = None
-        for span in request.spans:
-            done = max(0, request.computed - span.position)
+        for span in sequence.spans:
+            done = max(0, sequence.computed - span.position)
             while done < span.length:
                 row = span.row_start + done
                 rows = min(span.length - done, self._page_rows - row % self._page_rows)
                 if following != (span.image, row):
                     runs.append([])
                 runs[-1].append(FeatureSlice(span.image, row, span.position + done, rows))
-                request.pieces.append(runs[-1][-1])
+                sequence.slices.append(runs[-1][-1])
                 following, done = (span.image, row + rows), done + rows
-        if runs:
-            self._wanted[request.id] = runs
+        self._wanted[sequence], self._held[sequence] = runs, 0
 
     def grant(self) -> list[Fetch]:
-        fetches = []
-        while self._wanted:
-            request, runs = next(iter(self._wanted.items()))
-            # Each window makes the encoder decode the image again, so none is tiny.
-            if self.free < min(len(runs[0]), max(1, self.total // 2)):
-                break
-            window, runs[0] = runs[0][: self.free], runs[0][self.free :]
-            grants = []
-            for piece in window:
-                piece.ticket, piece.page = next(self._tickets), self._free.pop()
-                self._awaited[piece.ticket] = piece
-                grants.append((piece.ticket, piece.page, piece.rows))
-            fetches.append(Fetch(request, window[0].image, window[0].row_start, grants))
-            if not runs[0]:
-                runs.popleft()
+        fetches: list[Fetch] = []
+        if not self._wanted:
+            return fetches
+        held_by_waiting = sum(pages for holder, pages in self._held.items() if not holder.blocks)
+        for sequence in sorted(self._wanted, key=lambda sequence: not sequence.blocks):
+            runs, running = self._wanted[sequence], bool(sequence.blocks)
+            while runs:
+                # Each call makes the encoder decode the picture again, so none is tiny.
+                least = min(len(runs[0]), self._quarter if running else self._half)
+                if (own_room := self._half - self._held[sequence]) < least:
+                    break
+                room = self.free
+                if not running:
+                    room = min(room, self.total - self._quarter - held_by_waiting)
+                if room < least:
+                    return fetches
+                fetches.append(self._grant_run(sequence, min(room, own_room)))
+                held_by_waiting += 0 if running else len(fetches[-1].slices)
             if not runs:
-                del self._wanted[request]
+                del self._wanted[sequence]
         return fetches
 
-    def arrived(self, ticket: int, wide: bytes | None) -> None:
-        if piece := self._awaited.pop(ticket, None):
-            piece.arrived, piece.wide = True, wide
+    def arrived(self, ticket: int, float32: bytes | None) -> None:
+        if part := self._awaited.pop(ticket, None):
+            part.arrived, part.float32 = True, float32
 
-    def forget(self, request: SequenceState) -> list[int]:
+    def consume(self, sequence: SequenceState) -> int:
+        """A step has taken the request's first slice. Returns its page, for later `release`."""
+        page = sequence.slices.popleft().page
+        assert page is not None
+        self._held[sequence] -= 1
+        if not sequence.slices:
+            del self._held[sequence]
+        return page
+
+    def forget(self, sequence: SequenceState) -> list[int]:
         """Withdraws the request's claims, and returns its pages for the caller to release."""
-        self._wanted.pop(request.id, None)
-        pieces, request.pieces = request.pieces, deque()
-        for piece in pieces:
-            if piece.ticket is not None:
-                self._awaited.pop(piece.ticket, None)
-        return [piece.page for piece in pieces if piece.page is not None]
+        self._wanted.pop(sequence, None)
+        self._held.pop(sequence, None)
+        slices, sequence.slices = sequence.slices, deque()
+        for part in slices:
+            if part.ticket is not None:
+                self._awaited.pop(part.ticket, None)
+        return [part.page for part in slices if part.page is not None]
 
     def release(self, pages: Iterable[int]) -> None:
         self._free += pages
+
+    def _grant_run(self, sequence: SequenceState, most: int) -> Fetch:
+        runs = self._wanted[sequence]
+        granted, runs[0] = runs[0][:most], runs[0][most:]
+        if not runs[0]:
+            runs.popleft()
+        slices = []
+        for part in granted:
+            part.ticket, part.page = next(self._tickets), self._free.pop()
+            self._awaited[part.ticket] = part
+            slices.append((part.ticket, part.page, part.rows))
+        self._held[sequence] += len(granted)
+        return Fetch(sequence.id, granted[0].image, granted[0].row_start, slices)

@@ -1,23 +1,27 @@
 """Continuous batching with chunked prefill, prefix caching and preemption."""
 
 from array import array
-from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import chain
 
 from chiasm.core.generation import Logprobs, Token
-from chiasm_llm.messages import Admitted, DropFetches, Load, Notice, Submit
+from chiasm_llm.messages import DropFetches, Load, Notice, Started, Submit
+from chiasm_llm.scheduling.admission import Admission
 from chiasm_llm.scheduling.blocks import BlockPool
 from chiasm_llm.scheduling.budget import Budget
+from chiasm_llm.scheduling.cache import CacheManager
+from chiasm_llm.scheduling.fairness import victim_for
 from chiasm_llm.scheduling.pages import PagePool
-from chiasm_llm.scheduling.sequence import SequenceState
+from chiasm_llm.scheduling.sequence import FIRST, SequenceState
 from chiasm_llm.scheduling.step import Chunk, Features, Step
 
 
 class Scheduler:
-    """Call `admit` and `plan`, launch the step, and hand its draws to `complete`.
+    """Decides what each step computes.
 
-    One more step may be planned before that: steps run in order on the device. So a block can be
-    freed while a launched step names it, since its next owner's writes come later.
+    Call `admit` and `plan`, launch the step, and hand its tokens to `complete`. One more step may
+    be planned before that. A request gets its blocks and its slot only when a step has room for its
+    first chunk.
     """
 
     def __init__(
@@ -31,226 +35,291 @@ class Scheduler:
         rope_switch: int | None = None,
         state_blocks: int = 0,
     ) -> None:
+        """A request's recurrent state takes `state_blocks` blocks, besides those for its KV."""
         self._budget = budget
-        self._blocks = blocks
         self._pages = pages
         self._block_tokens = block_tokens
-        self._prefix_caching = prefix_caching
         self._rope_switch = rope_switch
-        self._state_blocks = state_blocks
-        self._waiting: OrderedDict[int, SequenceState] = OrderedDict()
-        # In the order of admission.
+        self._has_state = state_blocks > 0
+        self._cache = CacheManager(
+            blocks, block_tokens, state_blocks, prefix_caching=prefix_caching
+        )
+        self._admission = Admission(budget, self._cache, pages)
+        self._sequences: dict[int, SequenceState] = {}
+        # In the order in which they started.
         self._running: dict[int, SequenceState] = {}
-        self._copies: dict[int, int] = {}
+        # They return to the queues once the host has read the last token that they sampled.
+        self._preempted: list[SequenceState] = []
+        # The request that the last plan could not start, for lack of a slot or of blocks.
+        self._blocked: SequenceState | None = None
         self._newest_step: Step | None = None
         self._notices: list[Notice] = []
+        self._has_news = False
         self._preemptions = 0
 
     def add(self, submit: Submit) -> None:
-        assert submit.limit <= self._blocks.total * self._block_tokens
-        self._waiting[submit.request] = SequenceState(submit, self._block_tokens)
-        if submit.canary:
-            self._waiting.move_to_end(submit.request, last=False)
+        assert self._cache.blocks_for(submit.limit) <= self._cache.pool.total
+        sequence = SequenceState(submit, self._block_tokens, has_state=self._has_state)
+        self._sequences[sequence.id] = sequence
+        self._enqueue(sequence)
 
-    def abort(self, request_id: int) -> None:
-        if request := self._running.get(request_id) or self._waiting.get(request_id):
-            self._end(request)
+    def abort(self, request: int) -> None:
+        if sequence := self._sequences.get(request):
+            self._end(sequence)
 
-    def arrived(self, ticket: int, wide: bytes | None) -> None:
-        self._pages.arrived(ticket, wide)
+    def arrived(self, ticket: int, float32: bytes | None) -> None:
+        self._pages.arrived(ticket, float32)
+
+    def has_news(self) -> bool:
+        """Whether the last plan has moved a request or used up rows, so that `admit` has work."""
+        return self._has_news
 
     def take_notices(self) -> list[Notice]:
         notices, self._notices = self._notices, []
         return notices
 
     def load(self) -> Load:
-        counts = len(self._running), len(self._waiting), self._blocks.used, self._blocks.total
-        return Load(*counts, self._preemptions)
+        running, pool = len(self._running), self._cache.pool
+        waiting = len(self._sequences) - running
+        return Load(running, waiting, pool.used, pool.total, self._preemptions)
 
     def admit(self) -> None:
-        """Gives blocks to the head of the queue, and only then asks for the rows that it lacks."""
-        while self._waiting and len(self._running) < self._budget.requests:
-            request = next(iter(self._waiting.values()))
-            if request.unread or not self._reserve(request):
-                break
-            self._running[request.id] = self._waiting.pop(request.id)
-            self._notices.append(Admitted(request.id, request.computed))
-            self._pages.want(request)
+        """Moves waiting requests on, and asks for the feature rows that the next steps need."""
+        self._has_news = False
+        for sequence in [sequence for sequence in self._preempted if not sequence.unread]:
+            self._preempted.remove(sequence)
+            self._enqueue(sequence)
+        self._admission.prefetch()
         self._notices += self._pages.grant()
 
     def plan(self) -> Step | None:
-        work: list[tuple[SequenceState, int]] = []
-        prefilling = []
-        for request in list(self._running.values()):
-            known = request.known
-            if not request.blocks or known >= request.limit:
-                continue  # preempted just now, or its last token is on its way
-            if self._rope_offset(known) != request.rope_offset:
-                self._requeue(request)  # its keys were rotated by angles that no longer hold
-            elif request.pieces or known - request.computed > 1:
-                prefilling.append(request)
-            elif known <= len(request.blocks) * self._block_tokens or self._grow(request):
-                work.append((request, 1))
-
-        budget, decodes = self._budget, len(work)
-        used, most = decodes, budget.tokens_while_decoding if work else budget.tokens
-        if work and len(prefilling) == 1 and not self._waiting:
-            most -= budget.slack
-        growing = False
-        for request in prefilling:
-            if used >= most or len(work) - decodes == budget.prefills:
-                break
-            count, more_coming = request.computable(most - used)
-            growing |= more_coming and self._in_newest_step(request)
-            if count := self._worth_starting(count, used) if more_coming else count:
-                work.append((request, count))
-                used += count
-        # A step launched early would leave out the rows that arrive during the one before it.
-        if not work or (growing and decodes and used < most - budget.stride):
+        """One token for each running answer, then prompt chunks as far as the budget goes."""
+        entitled = self._make_way()
+        decodes, prefilling = self._plan_decodes()
+        prefills = self._plan_prefills(len(decodes), prefilling, entitled)
+        if prefills is None or not (decodes or prefills):
             return None
 
-        step, self._copies, row = Step(self._copies), {}, 0
-        for request, count in sorted(work, key=lambda item: item[1] > 1):
-            self._add_chunk(step, request, count, row)
+        work = [*((sequence, 1) for sequence in decodes), *prefills.items()]
+        self._admission.prefill_queue.charge(work, next(iter(prefills), None))
+        step, row = Step(self._cache.take_copies()), 0
+        for sequence, count in sorted(work, key=lambda item: item[1] > 1):
+            self._add_chunk(step, sequence, count, row)
             row += count
+        for sequence in prefills:
+            if sequence.unread:
+                self._admission.prefill_queue.served(sequence)
+        self._cache.plan_states(step.chunks, self._budget.snapshots)
         self._newest_step = step
         return step
 
     def complete(
-        self, step: Step, draws: Sequence[int], logprobs: dict[int, Logprobs]
+        self, step: Step, tokens: Sequence[int], logprobs: dict[int, Logprobs]
     ) -> list[tuple[int, Token | None]]:
-        """Takes one draw per chunk, negative if its logits were not finite."""
+        """Takes one token per chunk, negative if its logits were not finite."""
         outputs: list[tuple[int, Token | None]] = []
-        for index, (chunk, draw) in enumerate(zip(step.chunks, draws, strict=True)):
-            request = chunk.request
-            request.unread -= chunk.draws
-            if request.ended:
+        for index, (chunk, token) in enumerate(zip(step.chunks, tokens, strict=True)):
+            sequence = chunk.sequence
+            sequence.unread -= chunk.samples
+            if token >= 0 and chunk.blocks is sequence.blocks:
+                self._cache.publish(chunk)
+                self._admission.published(sequence)
+            else:
+                self._cache.discard(chunk)
+            if sequence.ended:
                 continue
-            if draw < 0:
-                outputs.append((request.id, None))
-                self._end(request)
-                continue
-            if chunk.blocks is request.blocks:
-                self._publish(chunk)
-            if chunk.draws:
-                finish_reason = request.append(draw)
-                outputs.append((request.id, Token(draw, finish_reason, logprobs.get(index))))
+            if token < 0:
+                outputs.append((sequence.id, None))
+                self._end(sequence)
+            elif chunk.samples:
+                finish_reason = sequence.append(token)
+                outputs.append((sequence.id, Token(token, finish_reason, logprobs.get(index))))
                 if finish_reason:
-                    self._end(request)
+                    self._end(sequence)
         self._pages.release(step.spent_pages)
         if step is self._newest_step:
             self._newest_step = None
         return outputs
 
-    def _worth_starting(self, count: int, used: int) -> int:
-        """How many of `count` tokens join a step of `used`, when later rows could go with them."""
+    def _plan_decodes(self) -> tuple[list[SequenceState], set[SequenceState]]:
+        """The running requests that need one token, and those that are still in prefill."""
+        decodes, prefilling = [], set()
+        for sequence in list(self._running.values()):
+            known = sequence.known
+            if not sequence.blocks or known >= sequence.limit:
+                continue  # preempted just now, or its last token is on its way
+            if self._rope_offset(known) != sequence.rope_offset:
+                self._preempt(sequence)  # its keys were rotated by angles that no longer hold
+            elif not sequence.decoding:
+                prefilling.add(sequence)
+            elif self._grow(sequence):
+                decodes.append(sequence)
+        return decodes, prefilling
+
+    def _plan_prefills(
+        self, decodes: int, prefilling: set[SequenceState], entitled: SequenceState | None
+    ) -> dict[SequenceState, int] | None:
+        """The size of each prompt's chunk. None if the whole step had better wait for more rows."""
         budget = self._budget
-        alone_too_soon = not used and (self._newest_step or count < budget.least_tokens)
-        if budget.patient or alone_too_soon:
-            return 0
-        return max(0, count - (used + count) % budget.stride)
+        most = budget.tokens_while_decoding if decodes else budget.tokens
+        if decodes and len(prefilling) + len(self._sequences) - len(self._running) == 1:
+            most -= budget.single_prompt_cut
+        chunks: dict[SequenceState, int] = {}
+        used, long_chunks, rows_streaming = decodes, 0, False
+        # Blocks that a preemption has freed are not for new requests, or they would cause another.
+        may_start = not self._preempted
+        for sequence in chain([entitled] if entitled else [], self._admission.prefill_queue):
+            if used >= most or long_chunks == budget.prefills:
+                break
+            if sequence in prefilling:
+                prefilling.remove(sequence)
+            elif sequence.blocks:
+                continue  # the entitled one, met again
+            elif may_start or sequence is entitled:
+                if not self._can_use_step(sequence, used, most) or not self._start(sequence):
+                    may_start &= self._blocked is None
+                    continue
+            elif not prefilling:
+                break
+            else:
+                continue
+            count, more_coming = self._chunk_size(sequence, used, most)
+            rows_streaming |= more_coming and self._in_newest_step(sequence)
+            if count:
+                chunks[sequence] = count
+                used, long_chunks = used + count, long_chunks + (count > 1)
+        # A step launched early would leave out the rows that arrive during the one before it.
+        if rows_streaming and decodes and used < most - budget.token_multiple:
+            return None
+        return chunks
 
-    def _in_newest_step(self, request: SequenceState) -> bool:
-        step = self._newest_step
-        return step is not None and any(chunk.request is request for chunk in reversed(step.chunks))
+    def _chunk_size(self, sequence: SequenceState, used: int, most: int) -> tuple[int, bool]:
+        """The tokens that join a step of `used`, and whether they stop at rows on their way."""
+        budget = self._budget
+        count, more_coming = sequence.computable(most - used)
+        if not more_coming:
+            return count, False
+        alone_too_soon = not used and (self._newest_step or count < budget.min_partial_tokens)
+        if budget.wait_for_rows or alone_too_soon:
+            return 0, True
+        return max(0, count - (used + count) % budget.token_multiple), True
 
-    def _reserve(self, request: SequenceState) -> bool:
-        """Holds the cached prefix, and new blocks for all the other known tokens."""
-        size, shared = self._block_tokens, []
-        cached, partial = 0, None
-        request.rope_offset = self._rope_offset(len(request.tokens))
-        request.prefixes.rename(b"long" if request.rope_offset else b"")
-        if self._caches(request):
-            # The last token is always computed, for its logits.
-            for length in request.prefixes.lengths(0, len(request.tokens) - 1):
-                block = self._blocks.find(request.prefixes.name(length))
-                if block is None:
-                    if length % size == 0:
-                        break
-                elif length % size:
-                    cached, partial = length, block
-                else:
-                    cached, partial = length, None
-                    shared.append(block)
-        blocks = self._blocks.acquire(shared, -(-len(request.tokens) // size) - len(shared))
-        if blocks is None:
-            return False
-        if partial is not None:
-            # The source needs no pin: nothing writes to the cache before the next step's copies.
-            self._copies[blocks[len(shared)]] = partial
-        request.blocks, request.computed = array("i", blocks), cached
-        request.published = len(shared) * size
-        return True
-
-    def _grow(self, request: SequenceState) -> bool:
-        """Adds a block, preempting the latest arrivals for it, down to the request itself."""
-        while (block := self._blocks.acquire((), 1)) is None:
-            victim = next(reversed(self._running.values()))
-            self._requeue(victim)
-            self._preemptions += 1
-            if victim is request:
+    def _can_use_step(self, sequence: SequenceState, used: int, most: int) -> bool:
+        """A request starts before its first rows have come only for a long text ahead of them."""
+        budget = self._budget
+        if sequence.slices and not (first := sequence.slices[0]).arrived:
+            text = first.position - sequence.computed
+            if budget.wait_for_rows or text < budget.min_partial_tokens:
                 return False
-        request.blocks.extend(block)
+        return self._chunk_size(sequence, used, most)[0] > 0
+
+    def _in_newest_step(self, sequence: SequenceState) -> bool:
+        step = self._newest_step
+        return step is not None and any(c.sequence is sequence for c in reversed(step.chunks))
+
+    def _start(self, sequence: SequenceState) -> bool:
+        """Gives a request its slot and blocks. If they are lacking, later requests must wait."""
+        if len(self._running) < self._budget.requests:
+            hit = self._cache.find(sequence)
+            if sequence.has_rows(hit.length, sequence.computed):
+                self._release(sequence)  # the rows that it expected in the cache have been evicted
+                self._enqueue(sequence)
+                return False
+            if self._admission.defer(sequence, hit):
+                return False
+            if self._cache.reserve(sequence, hit):
+                self._running[sequence.id] = sequence
+                self._admission.started(sequence)
+                self._has_news = True
+                self._notices.append(Started(sequence.id, hit.length))
+                return True
+        # Nobody waits behind a request that is itself waiting for an encoder.
+        if not sequence.awaits_rows():
+            self._blocked = sequence
+        return False
+
+    def _make_way(self) -> SequenceState | None:
+        """Preempts tenants that have more than their share, for the request that could not start.
+
+        Returns that request if it did, since the room is meant for it.
+        """
+        sequence, self._blocked = self._blocked, None
+        if sequence is None or sequence.ended or sequence.canary:
+            return None
+        cache, running, slots = self._cache, self._running.values(), self._budget.requests
+        size, entitled = cache.blocks_for(len(sequence.tokens)), None
+        while victim := victim_for(sequence, size, running, slots, cache.pool.total):
+            shared = cache.find(sequence).blocks
+            if len(running) < slots and not cache.pool.shortfall(shared, size - len(shared)):
+                break
+            self._preempt(victim)
+            self._preemptions += 1
+            entitled = sequence
+        return entitled
+
+    def _grow(self, sequence: SequenceState) -> bool:
+        """Preempts the requests that started last, down to this one, until its token has a slot."""
+        while not self._cache.grow(sequence):
+            victim = next(reversed(self._running.values()))
+            self._preempt(victim)
+            self._preemptions += 1
+            if victim is sequence:
+                return False
         return True
 
-    def _requeue(self, request: SequenceState) -> None:
-        self._release(request)
-        self._waiting[request.id] = request
-        self._waiting.move_to_end(request.id, last=False)
+    def _preempt(self, sequence: SequenceState) -> None:
+        self._release(sequence)
+        if len(sequence.tokens) + sequence.unread > sequence.prompt_tokens:
+            sequence.priority = FIRST  # its client is in the middle of an answer
+        self._preempted.append(sequence)
+
+    def _enqueue(self, sequence: SequenceState) -> None:
+        sequence.rope_offset = self._rope_offset(len(sequence.tokens))
+        sequence.prefixes.set_long_rope(sequence.rope_offset > 0)
+        self._admission.add(sequence)
 
     def _rope_offset(self, length: int) -> int:
         return self._rope_switch if self._rope_switch and length > self._rope_switch else 0
 
-    def _add_chunk(self, step: Step, request: SequenceState, count: int, row: int) -> None:
-        start, stop = request.computed, request.computed + count
-        tokens = request.tokens[start:stop] or array("i", [-1 - request.unread_row])
-        pieces = request.pieces
-        while pieces and (piece := pieces[0]).position < stop:
-            assert piece.page is not None
-            first, end = max(start, piece.position), piece.position + piece.rows
-            rows, offset = min(stop, end) - first, first - piece.position
+    def _add_chunk(self, step: Step, sequence: SequenceState, count: int, row: int) -> None:
+        start, stop = sequence.computed, sequence.computed + count
+        tokens = sequence.tokens[start:stop] or array("i", [-1 - sequence.unread_row])
+        while sequence.slices and (part := sequence.slices[0]).position < stop:
+            assert part.page is not None
+            first, end = max(start, part.position), part.position + part.rows
+            rows, offset = min(stop, end) - first, first - part.position
             step.features.append(
-                Features(row + first - start, rows, piece.page, offset, piece.wide)
+                Features(row + first - start, rows, part.page, offset, part.float32)
             )
             if end > stop:
                 break
-            step.spent_pages.append(piece.page)
-            pieces.popleft()
-        draws = stop == request.known
-        request.computed = stop
-        if draws:
-            request.unread, request.unread_row = request.unread + 1, len(step.chunks)
-        step.chunks.append(
-            Chunk(request, start, count, request.rope_offset, request.blocks, tokens, draws)
-        )
+            step.spent_pages.append(self._pages.consume(sequence))
+            self._has_news = True
+        samples = sequence.decoding = stop == sequence.known
+        sequence.computed = stop
+        if samples:
+            sequence.unread, sequence.unread_row = sequence.unread + 1, len(step.chunks)
+        rope_offset = sequence.rope_offset + sequence.mrope_delta
+        chunk = Chunk(sequence, start, count, rope_offset, sequence.blocks, tokens, samples)
+        if start < sequence.prompt_tokens:
+            chunk.positions = sequence.positions(start, stop)
+        step.chunks.append(chunk)
 
-    def _publish(self, chunk: Chunk) -> None:
-        """Finite logits at a chunk's end vouch for every key and value that they attended to."""
-        request, stop = chunk.request, chunk.start + chunk.count
-        if self._caches(request):
-            for length in request.prefixes.lengths(request.published, stop):
-                block = request.blocks[(length - 1) // self._block_tokens]
-                self._blocks.publish(request.prefixes.name(length), block)
-            request.published = stop
+    def _end(self, sequence: SequenceState) -> None:
+        sequence.ended = True
+        del self._sequences[sequence.id]
+        if sequence in self._preempted:
+            self._preempted.remove(sequence)
+        self._release(sequence)
 
-    def _caches(self, request: SequenceState) -> bool:
-        return self._prefix_caching and not request.canary
-
-    def _end(self, request: SequenceState) -> None:
-        request.ended = True
-        if self._waiting.pop(request.id, None) is None:
-            self._release(request)
-
-    def _release(self, request: SequenceState) -> None:
-        """The one place where a request gives up its blocks and pages."""
-        del self._running[request.id]
-        if self._copies:
-            for block in request.blocks:
-                self._copies.pop(block, None)
-        self._blocks.release(reversed(request.blocks))
-        request.blocks, request.computed = array("i"), 0
-        if pages := self._pages.forget(request):
-            self._notices.append(DropFetches(request.id))
+    def _release(self, sequence: SequenceState) -> None:
+        """The one place where a request gives up its place in a queue, its blocks and its pages."""
+        self._running.pop(sequence.id, None)
+        self._admission.remove(sequence)
+        self._cache.release(sequence)
+        sequence.decoding, self._has_news = False, True
+        if pages := self._pages.forget(sequence):
+            self._notices.append(DropFetches(sequence.id))
             if self._newest_step is None:
                 self._pages.release(pages)
             else:

@@ -1,5 +1,6 @@
 """A request, as the scheduler sees it."""
 
+import math
 from array import array
 from collections import deque
 from dataclasses import dataclass
@@ -8,10 +9,13 @@ from chiasm.core.generation import FinishReason
 from chiasm_llm.messages import Submit
 from chiasm_llm.scheduling.prefixes import Prefixes
 
+# A priority ahead of any that a client can give.
+FIRST = -math.inf
+
 
 @dataclass(slots=True)
 class FeatureSlice:
-    """Rows of one tile at consecutive positions. It waits for a page, then for its rows."""
+    """Up to a page of an image's feature rows. It waits for a page, then for the rows."""
 
     image: int
     row_start: int
@@ -20,13 +24,14 @@ class FeatureSlice:
     ticket: int | None = None
     page: int | None = None
     arrived: bool = False
-    wide: bytes | None = None
+    # The rows, if they overflow the page's float16.
+    float32: bytes | None = None
 
 
 class SequenceState:
-    """A count of known tokens and a count of computed ones. Steps close the gap."""
+    """One request's tokens, of which a first part is computed. Steps close the gap."""
 
-    def __init__(self, submit: Submit, block_tokens: int) -> None:
+    def __init__(self, submit: Submit, block_tokens: int, *, has_state: bool) -> None:
         self.id = submit.request
         self.prompt_tokens = submit.prompt_tokens
         self.limit = submit.limit
@@ -35,40 +40,82 @@ class SequenceState:
         self.adjusts_logits = submit.sampling.adjusts_logits()
         self.stop_token_ids = submit.stop_token_ids
         self.canary = submit.canary
+        # The canary has a queue of its own, under a name that no client can send.
+        self.tenant = "\0canary" if submit.canary else submit.tenant
+        self.weight = submit.tenant_weight
+        self.priority: float = submit.priority
         self.tokens = array("i", submit.tokens)
+        self.cache_points = submit.cache_points if has_state else []
         # The last mark lets the same prompt, asked again, compute a single token.
-        marks = [span.position + span.length for span in self.spans] + [self.prompt_tokens - 1]
-        self.prefixes = Prefixes(array("q", submit.keys), marks, block_tokens)
+        marks = [*self.picture_ends(), *self.cache_points, self.prompt_tokens - 1]
+        self.prefixes = Prefixes(array("q", submit.keys), marks, block_tokens, submit.cache_salt)
+        # M-RoPE: three axes for each position up to the last picture's end. Later positions are
+        # equal on all axes, and shifted by the delta.
+        self.mrope_positions = array("i", submit.mrope_positions)
+        self.mrope_delta = submit.mrope_delta
 
-        # A new array on each admission, by which a step in flight sees that it is out of date.
+        # Empty while it waits. Each start makes a new array, by which a step in flight can tell
+        # that its chunk was preempted.
         self.blocks = array("i")
-        # Positions that launched steps have computed.
+        # Its own recurrent state, and the snapshot that it holds until its first chunk is planned.
+        self.state = array("i")
+        self.resume_from: array[int] | None = None
+        # The lengths at which it means to save a snapshot, and the snapshots that it has used.
+        self.snapshot_points: list[int] = []
+        self.snapshots: list[array[int]] = []
+        # Positions that are cached or in launched steps. While it waits: those it expects cached.
         self.computed = 0
-        # What is added to a position to find its row in the table of RoPE angles.
+        # Whether its prefill is all planned, so that each step adds one token.
+        self.decoding = False
+        # LongRoPE: what is added to a position to find its row in the table of angles.
         self.rope_offset = 0
         # Positions whose prefixes were offered to the cache.
         self.published = 0
-        # Tokens that launched steps have drawn but the host has not read, and the last one's row.
+        # Tokens that launched steps have sampled but the host has not read, and the batch row of
+        # the last one.
         self.unread = 0
         self.unread_row = 0
-        # The image rows that are not yet computed, in order.
-        self.pieces: deque[FeatureSlice] = deque()
+        # The feature rows that are not yet computed, in order.
+        self.slices: deque[FeatureSlice] = deque()
         self.ended = False
 
     @property
     def known(self) -> int:
         return len(self.tokens) + self.unread
 
+    def picture_ends(self) -> list[int]:
+        return [span.position + span.length for span in self.spans]
+
+    def has_rows(self, start: int, stop: int) -> bool:
+        """Whether any of these positions holds a feature row."""
+        return start < stop and any(
+            span.position < stop and start < span.position + span.length for span in self.spans
+        )
+
+    def awaits_rows(self) -> bool:
+        """Whether the encoder has been asked for rows that have not come."""
+        return any(part.page is not None and not part.arrived for part in self.slices)
+
     def computable(self, most: int) -> tuple[int, bool]:
         """How many more positions can be computed now, and if they end at rows on their way."""
         stop = min(self.known, self.computed + most)
-        for piece in self.pieces:
-            if piece.position >= stop:
+        for part in self.slices:
+            if part.position >= stop:
                 break
-            if not piece.arrived:
+            if not part.arrived:
                 # Rows without a page may be waiting for the very pages that this request holds.
-                return piece.position - self.computed, piece.page is not None
+                return part.position - self.computed, part.page is not None
         return stop - self.computed, False
+
+    def positions(self, start: int, stop: int) -> "array[int] | None":
+        """As `Chunk.positions`."""
+        listed = len(self.mrope_positions) // 3
+        if start >= listed:
+            return None
+        later = range(listed + self.mrope_delta, stop + self.mrope_delta)
+        positions = self.mrope_positions[3 * start : 3 * stop]
+        positions.extend([position for position in later for _ in range(3)])
+        return positions
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)

@@ -26,15 +26,15 @@ class StatePlan:
 class Chunk:
     """Consecutive positions of one request. The logits of its last one are computed."""
 
-    request: SequenceState
+    sequence: SequenceState
     start: int
     count: int
     rope_offset: int
     blocks: "array[int]"
-    # The ids at those positions. -1 - n stands for the token that row n of the last step drew.
+    # The ids at those positions. -1 - n stands for the token sampled in the last step's row n.
     tokens: "array[int]"
-    # Whether it reaches the end of the known tokens, so that its draw is the next token.
-    draws: bool
+    # Whether it reaches the end of the known tokens, so that the token sampled from it counts.
+    samples: bool
     # M-RoPE: count × (time, height, width), flat. None: every axis is start + rope_offset + i.
     positions: "array[int] | None" = None
     # None for a model without recurrent state.
@@ -43,17 +43,20 @@ class Chunk:
 
 @dataclass(slots=True)
 class Features:
-    """`count` image rows, from `offset` in a page (or in `wide`), for the batch's `row`."""
+    """`count` feature rows from `offset` in a page, for the batch rows from `row` on."""
 
     row: int
     count: int
     page: int
     offset: int
+    # The page's rows in float32, if they overflow its float16.
     wide: bytes | None
 
 
 @dataclass(slots=True)
 class Step:
+    """One forward pass."""
+
     # Block copies, as target: source. All sources are read before any write, the forward's too.
     copies: dict[int, int]
     # The one-token chunks come first.

@@ -1,6 +1,9 @@
-"""Penalties, bias and forbidden tokens, as two sparse updates for the whole batch."""
+"""Penalties, bias and forbidden tokens, as sparse updates for the whole batch."""
 
+from array import array
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 import numpy.typing as npt
@@ -13,44 +16,130 @@ from chiasm_llm.scheduling.step import Step
 
 # Finite and added, so that the sampler can still tell a forbidden token from a broken logit.
 FORBIDDEN = -1e30
+_PAGE_ENTRIES = 256
 
 _Update = tuple[npt.ArrayLike, npt.ArrayLike]
 
 
-def apply_penalties(step: Step, logits: Tensor) -> None:
-    factors: list[tuple[int, _Update]] = []
-    terms: list[tuple[int, _Update]] = []
-    for row, chunk in enumerate(step.chunks):
-        request = chunk.request
-        if chunk.draws and request.adjusts_logits:
-            if request.sampling.repetition_penalty != 1:
-                factors.append((row, (request.tokens[:], request.sampling.repetition_penalty)))
-            terms += ((row, term) for term in _terms(request))
-    if not factors and not terms:
-        return
-    # There may be gaps between the rows.
-    flat = logits.as_strided([(len(logits) - 1) * logits.stride(0) + logits.shape[1]], [1])
-    if factors:
-        at, factor = _gather(factors, logits)
-        # A repeated token is written several times, with the same value.
-        seen = flat[at]
-        flat[at] = torch.where(seen > 0, seen / factor, seen * factor)
-    if terms:
-        flat.index_add_(0, *_gather(terms, logits))
+@dataclass(slots=True)
+class _History:
+    """The host's index to one request's entries in the table."""
+
+    # How many of the request's tokens, prompt included, have been counted.
+    counted: int
+    pages: "array[int]" = field(default_factory=lambda: array("q"))
+    # For each distinct token: its entry, and how often the answer has it.
+    entries: dict[int, int] = field(default_factory=dict)
+    counts: Counter[int] = field(default_factory=Counter)
 
 
-def _terms(request: SequenceState) -> Iterator[_Update]:
-    sampling = request.sampling
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        ids, counts = np.unique(request.tokens[request.prompt_tokens :], return_counts=True)
-        yield ids, -sampling.presence_penalty - sampling.frequency_penalty * counts
+class Penalties:
+    """Adjusts logits for penalties, bias and forbidden tokens.
+
+    The penalties of each request's distinct tokens stay in a paged table on the device. A step
+    uploads only what its newest tokens changed, so its host time does not grow with the context.
+    """
+
+    def __init__(self) -> None:
+        self._histories: dict[SequenceState, _History] = {}
+        # [pages, _PAGE_ENTRIES, (token, divisor, term)]. float32 holds ids up to 2**24 exactly.
+        self._table = torch.empty(0, _PAGE_ENTRIES, 3)
+        self._pages = 0
+        self._free: list[int] = []
+        self._new_pages: list[int] = []
+
+    def apply(self, step: Step, logits: Tensor) -> None:
+        for ended in [sequence for sequence in self._histories if sequence.ended]:
+            self._free += self._histories.pop(ended).pages
+        penalised: list[tuple[int, SequenceState]] = []
+        terms: list[tuple[int, _Update]] = []
+        for row, chunk in enumerate(step.chunks):
+            sequence = chunk.sequence
+            if chunk.samples and sequence.adjusts_logits:
+                if sequence.sampling.has_penalty() and not sequence.ended:
+                    penalised.append((row, sequence))
+                terms += ((row, term) for term in _terms(sequence))
+        if not penalised and not terms:
+            return
+        # There may be gaps between the rows.
+        flat = logits.as_strided([(len(logits) - 1) * logits.stride(0) + logits.shape[1]], [1])
+        if penalised:
+            self._update([sequence for _, sequence in penalised], logits.device)
+            self._penalise(penalised, flat, logits.stride(0))
+        if terms:
+            flat.index_add_(0, *_gather(terms, logits))
+
+    def _update(self, sequences: list[SequenceState], device: torch.device) -> None:
+        entries, values = array("q"), array("f")
+        for sequence in sequences:
+            sampling, changed = sequence.sampling, []
+            if (history := self._histories.get(sequence)) is None:
+                history = self._histories[sequence] = _History(sequence.prompt_tokens)
+                if sampling.repetition_penalty != 1:
+                    changed += sequence.tokens[: sequence.prompt_tokens]
+            for token in sequence.tokens[history.counted :]:
+                history.counts[token] += 1
+                changed.append(token)
+            history.counted = len(sequence.tokens)
+            for token in set(changed):
+                count = history.counts[token]
+                term = count and -sampling.presence_penalty - sampling.frequency_penalty * count
+                entries.append(self._entry(history, token))
+                values.extend((token, sampling.repetition_penalty, term))
+        if self._pages > len(self._table):
+            old, self._table = (
+                self._table,
+                torch.empty(2 * self._pages, _PAGE_ENTRIES, 3, device=device),
+            )
+            if len(old):
+                self._table[: len(old)] = old
+        if self._new_pages:
+            # An unused entry divides token 0 by 1, and adds nothing.
+            blank = upload(np.array([0, 1, 0], np.float32), device)
+            self._table[upload(np.array(self._new_pages), device)] = blank
+            self._new_pages.clear()
+        if entries:
+            uploaded = upload(np.array(values).reshape(-1, 3), device)
+            self._table.view(-1, 3)[upload(np.array(entries), device)] = uploaded
+
+    def _entry(self, history: _History, token: int) -> int:
+        if token not in history.entries:
+            if (offset := len(history.entries) % _PAGE_ENTRIES) == 0:
+                if not self._free:
+                    self._free.append(self._pages)
+                    self._pages += 1
+                history.pages.append(self._free.pop())
+                self._new_pages.append(history.pages[-1])
+            history.entries[token] = history.pages[-1] * _PAGE_ENTRIES + offset
+        return history.entries[token]
+
+    def _penalise(self, rows: list[tuple[int, SequenceState]], flat: Tensor, stride: int) -> None:
+        pages, row_starts = array("q"), array("q")
+        for row, sequence in rows:
+            own = self._histories[sequence].pages
+            pages += own
+            row_starts += array("q", [row * stride]) * len(own)
+        if not pages:
+            return
+        page_at, start_at = upload(np.array(pages + row_starts).reshape(2, -1), flat.device)
+        tokens, divisors, terms = self._table[page_at].unbind(-1)
+        at = tokens.long() + start_at[:, None]
+        before = flat[at]
+        after = torch.where(before > 0, before / divisors, before * divisors) + terms
+        # Added rather than assigned, since the unused entries name token 0 as well.
+        flat.index_add_(0, at.flatten(), (after - before).flatten())
+
+
+def _terms(sequence: SequenceState) -> Iterator[_Update]:
+    """The (ids, values) to add for bias and forbidden tokens."""
+    sampling = sequence.sampling
     if sampling.logit_bias:
         yield list(sampling.logit_bias), list(sampling.logit_bias.values())
-    if len(request.tokens) - request.prompt_tokens < sampling.min_tokens:
-        yield list(request.stop_token_ids), FORBIDDEN
+    if len(sequence.tokens) - sequence.prompt_tokens < sampling.min_tokens:
+        yield list(sequence.stop_token_ids), FORBIDDEN
     if banned := sampling.banned_sequences:
-        start = max(request.prompt_tokens, len(request.tokens) - max(map(len, banned)))
-        tail = list(request.tokens[start:])
+        start = max(sequence.prompt_tokens, len(sequence.tokens) - max(map(len, banned)))
+        tail = list(sequence.tokens[start:])
         yield [ids[-1] for ids in banned if ids[:-1] == tail[len(tail) + 1 - len(ids) :]], FORBIDDEN
 
 

@@ -1,4 +1,4 @@
-"""Draws a step's tokens on rank 0, and brings them to the host without waiting."""
+"""Samples a step's tokens on rank 0, and brings them to the host without waiting."""
 
 from dataclasses import dataclass
 
@@ -12,17 +12,17 @@ from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.tokenizer import load_tokenizer
 from chiasm_kernels import Kernels
 from chiasm_llm.rank.sampling.grammars import Grammars
-from chiasm_llm.rank.sampling.penalties import apply_penalties
+from chiasm_llm.rank.sampling.penalties import Penalties
 from chiasm_llm.rank.transfer import upload
 from chiasm_llm.scheduling.step import Step
 
-# Below this temperature a draw is greedy; dividing by it could overflow.
-_COLDEST = 1e-5
+# Below this temperature sampling is greedy; dividing by it could overflow.
+_MIN_TEMPERATURE = 1e-5
 
 
 @dataclass(frozen=True)
 class SampledTokens:
-    """The host tensors are being filled until `ready()`."""
+    """A step's tokens on their way to the host. Its host tensors are filled until `ready()`."""
 
     on_device: Tensor
     tokens: Tensor
@@ -43,35 +43,39 @@ class SampledTokens:
 
 
 class Sampler:
+    """Applies each request's sampling settings to its logits, and chooses its next token."""
+
     def __init__(self, checkpoint: Checkpoint, vocab: int, kernels: Kernels) -> None:
         self.grammars = Grammars(load_tokenizer(checkpoint), vocab)
         self._kernels = kernels
+        self._penalties = Penalties()
 
-    def draw(self, step: Step, logits: Tensor) -> SampledTokens:
-        """Call it once every earlier step is complete: penalties and grammars read their draws."""
+    def sample(self, step: Step, logits: Tensor) -> SampledTokens:
+        """Call it once every earlier step is complete: penalties and grammars read their tokens."""
         settings: list[float] = []
         seeds, positions, guided, wanted = [], [], [], {}
         for row, chunk in enumerate(step.chunks):
-            sampling = chunk.request.sampling
-            warm = chunk.draws and sampling.temperature >= _COLDEST
+            sampling = chunk.sequence.sampling
+            random = chunk.samples and sampling.temperature >= _MIN_TEMPERATURE
             settings += (
-                sampling.temperature * warm,
+                sampling.temperature * random,
                 sampling.top_k,
                 sampling.top_p,
                 sampling.min_p,
             )
             seeds.append(sampling.seed)
-            positions.append(chunk.start + chunk.count - chunk.request.prompt_tokens if warm else 0)
-            if chunk.draws and sampling.top_logprobs is not None:
+            generated = chunk.start + chunk.count - chunk.sequence.prompt_tokens
+            positions.append(generated if random else 0)
+            if chunk.samples and sampling.top_logprobs is not None:
                 wanted[row] = sampling.top_logprobs
-            if sampling.grammar and chunk.draws and not chunk.request.ended:
+            if sampling.grammar and chunk.samples and not chunk.sequence.ended:
                 guided.append(row)
 
         device = logits.device
         if wanted:
             rows = upload(np.array(list(wanted)), device)
             unadjusted = logits[rows].log_softmax(-1)
-        apply_penalties(step, logits)
+        self._penalties.apply(step, logits)
         if guided:
             self.grammars.apply(step, guided, logits)
         tokens = self._kernels.sample(
