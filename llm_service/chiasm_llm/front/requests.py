@@ -200,8 +200,9 @@ class Requests:
     def _deliver(self, request: OpenRequest, token: Token | None) -> None:
         if token is None:
             message = (
-                f"The language model produced NaN or infinity after {request.tokens} tokens of this "
-                "answer. With --dtype float16, try bfloat16 or float32; else check the weights."
+                f"The language model produced NaN or infinity after {request.tokens} tokens of "
+                "this answer. With --dtype float16, try bfloat16 or float32; else check the "
+                "weights."
             )
             self.fail(request, ChiasmError(Code.NUMERIC_FAULT, message))
             return

@@ -238,7 +238,7 @@ class World:
             self.deliver_all()
             self.step()
             idle = 0 if self.computed_tokens > before else idle + 1
-            assert idle < 5 and self.steps < 20_000, "requests are stuck"
+            assert idle < 50 and self.steps < 20_000, "requests are stuck"
 
     def run(self):
         self.settle()

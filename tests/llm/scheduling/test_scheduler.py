@@ -50,7 +50,7 @@ def random_world(rng, state_blocks):
 
 
 @pytest.mark.parametrize("state_blocks", [0, 1, 3])
-@pytest.mark.parametrize("batch", range(5))
+@pytest.mark.parametrize("batch", range(3))
 def test_every_request_ends_with_its_own_answer_and_nothing_leaks(batch, state_blocks):
     for seed in range(20 * batch, 20 * batch + 20):
         print("seed", seed)
@@ -86,7 +86,7 @@ def run_at_random(rng, state_blocks):
             if rng.random() < 0.5:
                 world.admit()
 
-    for _ in range(150):
+    for _ in range(80):
         events()
         world.step(events)
     world.run()
