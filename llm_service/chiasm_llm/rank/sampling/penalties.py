@@ -72,7 +72,7 @@ class Penalties:
     def _update(self, sequences: list[SequenceState], device: torch.device) -> None:
         entries, values = array("q"), array("f")
         for sequence in sequences:
-            sampling, changed = sequence.sampling, []
+            sampling, changed = sequence.sampling, array("i")
             if (history := self._histories.get(sequence)) is None:
                 history = self._histories[sequence] = _History(sequence.prompt_tokens)
                 if sampling.repetition_penalty != 1:
