@@ -1,1 +1,1 @@
-"""`chiasm batch`. docs/batch.md describes what it reads and writes."""
+"""`chiasm batch` and `chiasm export`. docs/batch.md describes what they read and write."""

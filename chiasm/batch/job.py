@@ -1,18 +1,21 @@
-"""Gives each input one row."""
+"""Runs a batch job: gives each input one row in the output."""
 
 import asyncio
 import json
 import logging
 import sys
 import time
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from chiasm.batch.inputs import Id, Input, open_inputs
-from chiasm.batch.output import Output, digest
+from chiasm.batch.inputs import Columns, Id, Input
+from chiasm.batch.output import Output, Stored, digest
+from chiasm.batch.sources import open_inputs
+from chiasm.batch.table_writers import WRITERS
 from chiasm.client.bulk import Bulk, in_flight_for
 from chiasm.client.connect import connect
 from chiasm.client.gateway import Gateway, Json, UnreachableError
@@ -20,7 +23,7 @@ from chiasm.client.messages import inline, user_message, with_system
 from chiasm.client.pictures import is_url
 from chiasm.core.errors import ChiasmError, Code, FatalError, invalid
 from chiasm.options import GatewayOptions
-from chiasm.options.client import BatchOptions
+from chiasm.options.client import BatchOptions, RequestOptions
 from chiasm.runtime.launcher import DeploymentSettings
 
 log = logging.getLogger(__name__)
@@ -29,63 +32,112 @@ _SHOWN_ERRORS = 10
 
 
 class BatchJob:
-    def __init__(self, source: Path, options: BatchOptions) -> None:
+    """One run of `chiasm batch`, which goes on from whatever its output file already holds."""
+
+    def __init__(self, source: Path, options: BatchOptions, request: RequestOptions) -> None:
         self._source = source
         self._options = options
-        self._inputs = open_inputs(source, has_prompt=options.prompt is not None)
-        self._settings = _settings_of(options)
-        self._model = ""
-        self._answers = self._errors = self._shown_errors = 0
+        keep = tuple(dict.fromkeys(options.keep or ()))
+        self._columns = Columns(options.prompt, options.image_column, options.id_column, keep)
+        self._inputs = open_inputs(source, self._columns)
+        self._settings = _settings_of(options, request)
+        # Sent with each request, but no part of the job's identity.
+        self._routing: Json = {}
+        self._counts: Counter[str] = Counter()
+        self._shown_errors = 0
 
     def run(self, settings: DeploymentSettings, api_key: str | None, path: Path) -> None:
         """Everything that can refuse the job does so before a model loads."""
-        self._in_flight = self._options.concurrency or in_flight_for(settings.llm.max_batch_size)
+        if path.suffix.lower()[1:] in WRITERS:
+            log.warning(
+                "%s will hold JSON lines, whatever its name. For a table, write to out.jsonl and "
+                "then run: chiasm export out.jsonl %s",
+                *(path, path),
+            )
+        self._in_flight = self._options.concurrency or in_flight_for(settings.batch_size)
         if is_url(settings.model):
             with connect(settings, api_key) as gateway:
-                self._model = asyncio.run(_served_model(gateway, self._options.wait))
+                model = asyncio.run(_served_model(gateway, self._options.wait))
+            self._routing["priority"] = self._options.priority
         else:
             folder = Path(settings.model).expanduser()
-            self._model = str(folder.resolve()) if folder.is_dir() else settings.model
-            settings = replace(settings, gateway=GatewayOptions(model_name=self._model))
-        with Output(path, self._model, self._settings) as self._output:
+            model = str(folder.resolve()) if folder.is_dir() else settings.model
+            settings = replace(settings, gateway=GatewayOptions(model_name=model))
+        # With the name, a server that comes back with another model refuses the request.
+        self._routing["model"] = model
+        kept = {"keep": sorted(self._columns.keep)} if self._columns.keep else {}
+        with Output(path, model, self._settings | kept) as self._output:
             total = self._survey()
-            if self._answers + self._errors < total:
+            if self._done() < total:
                 with connect(settings, api_key) as gateway:
                     try:
                         asyncio.run(self._answer(gateway, total))
                     except FatalError as error:
                         raise FatalError(f"{error} Run the same command again to go on.") from None
-        hint = " --retry-errors asks again for those." if self._errors else ""
-        summary = f"{path}: {self._answers} answered, {self._errors} failed.{hint}"
-        print(summary, file=sys.stderr)
+        print(f"{path}: {self._summary()}", file=sys.stderr)
+
+    def _done(self) -> int:
+        return self._counts["answered"] + self._counts["failed"]
+
+    def _count(self, row: Stored) -> None:
+        self._counts.update(
+            answered=not row.failed, failed=row.failed, warned=row.warned, cut_short=row.cut_short
+        )
+
+    def _summary(self) -> str:
+        notes = {
+            "failed": "--retry-errors asks again for those.",
+            "cut_short": "{:d} answer(s) were cut short by --max-tokens or the context's length.",
+            "warned": '{:d} row(s) have a "warning".',
+        }
+        counts = self._counts
+        sentences = [note.format(counts[name]) for name, note in notes.items() if counts[name]]
+        return " ".join(
+            [f"{counts['answered']:d} answered, {counts['failed']:d} failed.", *sentences]
+        )
 
     def _survey(self) -> int:
         """Counts the inputs, and forgets the errors of those that have changed or gone."""
         total, usable, problem = 0, 0, None
         errors: set[Id] = set()
+        outdated: list[Id] = []
         for found in self._inputs:
             total, usable = total + 1, usable + (not found.problem)
             problem = problem or found.problem
-            if not self._output.has(found.id, _digest_of(found)):
+            if self._answered_by_first_release(found):
+                outdated.append(found.id)
+            elif not self._output.has(found.id, _digest_of(found)):
                 continue
-            if not self._output.stored[found.id].failed:
-                self._answers += 1
-            elif not self._options.retry_errors:
+            if (row := self._output.stored[found.id]).failed:
+                if self._options.retry_errors:
+                    continue
                 errors.add(found.id)
-        if left_out := self._inputs.left_out():
-            log.warning("Ignoring %s.", left_out)
+            self._count(row)
+        for warning in self._inputs.warnings():
+            log.warning("%s", warning)
+        if outdated:
+            log.warning(
+                "%d row(s), such as %r, were answered without their image_url, image_path or the "
+                "{keys} of --prompt, as release 0.1.0 did. Delete those rows to ask again.",
+                *(len(outdated), outdated[0]),
+            )
         if not usable:
-            expected = "INPUT is a folder of pictures, or a file with a JSON object on each line."
+            expected = "INPUT is a folder of pictures, a table, or a JSONL file."
             raise FatalError(f"{self._source} has nothing to ask about. {problem or expected}")
         self._output.drop_errors(keep=errors)
-        self._errors = len(errors)
         return total
 
+    def _answered_by_first_release(self, found: Input) -> bool:
+        row = self._output.stored.get(found.id)
+        if row is None or row.failed or found.earlier_fields is None:
+            return False
+        return row.input_digest == digest(found.earlier_fields)
+
     async def _answer(self, gateway: Gateway, total: int) -> None:
-        waiting = (_Request(self, i) for i in self._inputs if i.id not in self._output.stored)
+        waiting = (_JobRequest(self, i) for i in self._inputs if i.id not in self._output.stored)
         self._progress = tqdm(
             total=total,
-            initial=self._answers + self._errors,
+            initial=self._done(),
             unit=" inputs",
             smoothing=0.01,  # answers come in bursts
             miniters=1,
@@ -98,28 +150,30 @@ class BatchJob:
     def body(self, found: Input) -> Json:
         if found.problem:
             raise invalid(found.problem)
-        body = self._settings | found.fields
+        body = self._routing | self._settings | found.fields
         prompt, system = body.pop("prompt", ""), body.pop("system", None)
         asked = [user_message(prompt, body.pop("images", []))]
         messages = with_system(body.get("messages", asked), system)
-        # With the name, a server that comes back with another model refuses the request.
-        return body | {"model": self._model, "messages": inline(messages, self._inputs.folder)}
+        return body | {"messages": inline(messages, self._inputs.folder)}
 
     def record(self, found: Input, result: Json) -> None:
-        self._output.write(found.id, _digest_of(found), result)
+        if found.warning and "error" not in result:
+            result["warning"] = found.warning
+        if found.kept:
+            result["kept"] = found.kept
+        self._count(self._output.write(found.id, _digest_of(found), result))
         if error := result.get("error"):
-            self._errors += 1
             self._shown_errors += 1
             if self._shown_errors <= _SHOWN_ERRORS:
                 log.warning("%s: %s", found.id, error["message"])
-            self._progress.set_postfix(failed=self._errors, refresh=False)
-        else:
-            self._answers += 1
+            self._progress.set_postfix(failed=self._counts["failed"], refresh=False)
         self._progress.update()
 
 
 @dataclass(frozen=True)
-class _Request:
+class _JobRequest:
+    """The `BulkRequest` for one input."""
+
     job: BatchJob
     found: Input
 
@@ -135,6 +189,8 @@ class _Request:
             "prompt_tokens": reply["usage"]["prompt_tokens"],
             "completion_tokens": reply["usage"]["completion_tokens"],
         }
+        if reasoning := first["message"].get("reasoning_content"):
+            result["reasoning"] = reasoning
         if others or first.get("logprobs") or first["message"].get("tool_calls"):
             result["choices"] = reply["choices"]
         self.job.record(self.found, result)
@@ -158,15 +214,9 @@ async def _served_model(gateway: Gateway, wait_s: float) -> str:
             await asyncio.sleep(1)
 
 
-def _settings_of(options: BatchOptions) -> Json:
+def _settings_of(options: BatchOptions, request: RequestOptions) -> Json:
     """Only what is set, so that a new option leaves the digests of old jobs as they are."""
-    settings: Json = {
-        "prompt": options.prompt,
-        "system": options.system,
-        "max_tokens": options.max_tokens,
-        "temperature": float(options.temperature),
-        "max_dynamic_patch": options.max_dynamic_patch,
-    }
+    settings: Json = {"prompt": options.prompt, "system": options.system} | request.fields()
     if options.json_schema:
         try:
             schema = json.loads(options.json_schema.read_bytes())

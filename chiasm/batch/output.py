@@ -11,7 +11,7 @@ import os
 import shutil
 from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 from chiasm.batch.inputs import Id
 from chiasm.client.gateway import Json
@@ -25,17 +25,40 @@ _ELSEWHERE = "Give another -o, or delete the file to start again."
 
 
 def digest(value: object) -> str:
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=_bytes_digest)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def _bytes_digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def why_unreadable(row: object) -> str | None:
+    """Why this is not a row in a format that this release reads."""
+    match row:
+        case {"version": int(version)} if version > VERSION:
+            return f"is in format {version}, which needs a newer Chiasm"
+        case {"id": str() | int(), "input_digest": str()}:
+            return None
+    return "is not a row that chiasm batch wrote"
+
+
 class Stored(NamedTuple):
+    """What a job remembers of a row."""
+
     input_digest: str
     failed: bool
+    warned: bool
+    cut_short: bool
+
+    @classmethod
+    def of(cls, row: Json) -> Self:
+        cut_short = row.get("finish_reason") == "length"
+        return cls(row["input_digest"], "error" in row, "warning" in row, cut_short)
 
 
 class Output:
-    """A context manager. Entering locks the file and reads what an earlier run wrote."""
+    """The output file, as a context manager. Entering locks it and reads earlier rows."""
 
     def __init__(self, path: Path, model: str, settings: Json) -> None:
         self.path = path
@@ -61,7 +84,7 @@ class Output:
             os.fsync(self._file.fileno())
 
     def has(self, name: Id, input_digest: str) -> bool:
-        """Whether this very input has a row. An answer to another under its id stops the job."""
+        """Whether this input has a row. Raises if its id has an answer to a different input."""
         if (row := self.stored.get(name)) is None:
             return False
         if row.input_digest != input_digest and not row.failed:
@@ -71,13 +94,14 @@ class Output:
             )
         return row.input_digest == input_digest
 
-    def write(self, name: Id, input_digest: str, result: Json) -> None:
+    def write(self, name: Id, input_digest: str, result: Json) -> Stored:
         row = {"id": name, **result, **self._stamp, "input_digest": input_digest}
         line = json.dumps(row, ensure_ascii=False).translate(_ESCAPES) + "\n"
         with self._writing():
             # A file name that is not UTF-8 holds surrogates, which become JSON's own escapes.
             self._file.write(line.encode(errors="backslashreplace"))
             self._file.flush()
+        return Stored.of(row)
 
     def drop_errors(self, *, keep: Container[Id]) -> None:
         """Replaces the file in one step, so that a kill leaves the old one or the new."""
@@ -117,23 +141,18 @@ class Output:
         if not line.endswith(b"\n"):
             self._file.write(b"\n")
 
-    def _admit(self, row: object, number: int) -> None:
-        match row:
-            case {"version": int(version)} if version > VERSION:
-                problem = f"is in format {version}, which needs a newer Chiasm"
-            case {"model": model, "settings_digest": _} if model != self._stamp["model"]:
-                problem = f"was answered by {model}, not {self._stamp['model']}"
-            case {"settings_digest": settings} if settings != self._stamp["settings_digest"]:
+    def _admit(self, row: Any, number: int) -> None:
+        if not (problem := why_unreadable(row)):
+            if row.get("model") != self._stamp["model"]:
+                problem = f"was answered by {row.get('model')}, not {self._stamp['model']}"
+            elif row.get("settings_digest") != self._stamp["settings_digest"]:
                 problem = (
-                    "was answered with another --prompt, --system, --max-tokens, --temperature, "
-                    "--max-dynamic-patch or --json-schema"
+                    "was answered with another --prompt, --system, --json-schema, --keep or "
+                    "request setting such as --max-tokens"
                 )
-            case {"id": str() | int() as name, "input_digest": str(input_digest), **rest}:
-                self.stored[name] = Stored(input_digest, "error" in rest)
-                return
-            case _:
-                problem = "is not a row that chiasm batch wrote"
-        raise FatalError(f"Line {number} of {self.path} {problem}. {_ELSEWHERE}")
+        if problem:
+            raise FatalError(f"Line {number} of {self.path} {problem}. {_ELSEWHERE}")
+        self.stored[row["id"]] = Stored.of(row)
 
     def _lock(self, path: Path) -> BinaryIO:
         file = path.open("a+b")

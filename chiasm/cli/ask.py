@@ -1,7 +1,11 @@
 """`chiasm ask`."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TextIO
+
+import typer
 
 from chiasm.client.gateway import Gateway, Json, encode
 from chiasm.client.messages import inline, user_message
@@ -22,16 +26,46 @@ def question_about(question: str, paths: Sequence[Path]) -> list[Json]:
 
 
 async def print_answer(gateway: Gateway, body: Json) -> None:
-    started = False
+    """The answer goes to standard output and any reasoning to standard error, so pipes work."""
+    reasoning, answer = _Printer(sys.stderr, dim=True), _Printer(sys.stdout)
+    finish_reason = None
     try:
         async with gateway:
             async for chunk in gateway.stream(encode(body | {"stream": True})):
-                text = chunk["choices"][0]["delta"].get("content") or ""
-                shown = text if started else text.lstrip()
-                started = started or bool(shown)
-                print(shown, end="", flush=True)
+                (choice,) = chunk["choices"]
+                finish_reason = choice["finish_reason"]
+                reasoning.write(choice["delta"].get("reasoning_content") or "")
+                if text := choice["delta"].get("content"):
+                    reasoning.end_line()
+                    answer.write(text)
     except ChiasmError as error:
         raise FatalError(f"{error} ({error.code})") from None
     finally:
-        if started:
-            print()
+        reasoning.end_line()
+        answer.end_line()
+    if finish_reason == "length" and reasoning.started and not answer.started:
+        raise FatalError(
+            f"The model was still reasoning after {body['max_tokens']} tokens. Raise --max-tokens, "
+            "or give --no-thinking or --thinking-token-budget."
+        )
+
+
+class _Printer:
+    """Prints streamed text as it comes, without its leading white space."""
+
+    def __init__(self, file: TextIO, *, dim: bool = False) -> None:
+        self.started = False
+        self._file = file
+        self._dim = dim and file.isatty()
+        self._in_line = False
+
+    def write(self, text: str) -> None:
+        if shown := text if self.started else text.lstrip():
+            self.started = self._in_line = True
+            shown = typer.style(shown, dim=True) if self._dim else shown
+            print(shown, end="", file=self._file, flush=True)
+
+    def end_line(self) -> None:
+        if self._in_line:
+            self._in_line = False
+            print(file=self._file, flush=True)

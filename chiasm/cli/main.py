@@ -6,11 +6,12 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from chiasm import __version__
+from chiasm.cli.serve_line import ServeLine
 from chiasm.observe.logs import set_up_logging
 from chiasm.options import (
     CommonOptions,
@@ -23,11 +24,13 @@ from chiasm.options import (
     NodeOptions,
     lmdeploy,
 )
-from chiasm.options.client import ApiKey, BatchOptions, MaxTokens, ModelOrUrl, Temperature
-from chiasm.options.command import command, showing_errors
+from chiasm.options.client import ApiKey, BatchOptions, ExportFormat, ModelOrUrl, RequestOptions
+from chiasm.options.command import SectionedHelp, command, new_app, showing_errors
+from chiasm.options.declaring import option
+from chiasm.options.serve import ServeOptions
 from chiasm.runtime.launcher import Deployment, DeploymentSettings
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = new_app(no_args_is_help=True)
 
 
 def _show_version(wanted: bool) -> None:
@@ -47,7 +50,7 @@ def chiasm(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
-@app.command()
+@app.command(cls=SectionedHelp)
 @command
 def serve(
     model: Model,
@@ -58,14 +61,21 @@ def serve(
     launcher: LauncherOptions,
     encoder: EncoderOptions,
     nodes: NodeOptions,
+    own: ServeOptions,
+    # `ServeLine` has already put the file's options on the command line.
+    config: Annotated[
+        Path | None, option("General", "A YAML file of options. The command line outranks it.")
+    ] = None,
 ) -> None:
     """Start the gateway, the LLM service and the encoders, and keep them running.
 
-    `chiasm serve api_server MODEL` takes LMDeploy's options as well.
+    It also takes the options of `vllm serve`, and as `chiasm serve api_server`, LMDeploy's.
     """
     set_up_logging("serve", common)
     terminated = threading.Event()
-    settings = DeploymentSettings(model, common, compute, encoder, llm, gateway, launcher, nodes)
+    settings = DeploymentSettings(
+        model, common, compute, encoder, llm, gateway, launcher, nodes, own
+    )
     with Deployment(settings) as services:
         signal.signal(signal.SIGTERM, lambda *_: terminated.set())
         while not terminated.is_set():
@@ -74,11 +84,12 @@ def serve(
         services.drain()
 
 
-@app.command()
+@app.command(cls=SectionedHelp)
 @command
 def ask(
     model: ModelOrUrl,
     question: str,
+    request: RequestOptions,
     common: CommonOptions,
     compute: ComputeOptions,
     llm: LlmOptions,
@@ -87,8 +98,6 @@ def ask(
     image: Annotated[
         list[Path] | None, typer.Option(help="A picture to ask about. May be repeated.")
     ] = None,
-    max_tokens: MaxTokens = 512,
-    temperature: Temperature = 0.0,
     api_key: ApiKey = None,
 ) -> None:
     """Start the services, stream the answer to one question, and stop."""
@@ -96,24 +105,24 @@ def ask(
     from chiasm.client.connect import connect
 
     set_up_logging("ask", common)
-    messages = question_about(question, image or [])
-    body = {"messages": messages, "max_tokens": max_tokens, "temperature": temperature}
+    body = {"messages": question_about(question, image or [])} | request.fields()
     settings = DeploymentSettings(model, common, compute, encoder, llm, GatewayOptions(), launcher)
     with connect(settings, api_key) as gateway:
         asyncio.run(print_answer(gateway, body))
 
 
-@app.command()
+@app.command(cls=SectionedHelp)
 @command
 def batch(
     model: ModelOrUrl,
     source: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="A folder of pictures, or a JSONL file.")
+        Path, typer.Argument(metavar="INPUT", help="A folder of pictures, a table or a JSONL file.")
     ],
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The JSONL file to write, or to go on with.")
     ],
     own: BatchOptions,
+    request: RequestOptions,
     common: CommonOptions,
     compute: ComputeOptions,
     llm: LlmOptions,
@@ -121,16 +130,34 @@ def batch(
     encoder: EncoderOptions,
     api_key: ApiKey = None,
 ) -> None:
-    """Answer a folder of pictures or a file of requests. Run it again to resume."""
+    """Answer a folder of pictures, a table or a JSONL file. Run it again to resume."""
     from chiasm.batch.job import BatchJob
 
     set_up_logging("batch", common)
     settings = DeploymentSettings(model, common, compute, encoder, llm, GatewayOptions(), launcher)
-    BatchJob(source, own).run(settings, api_key, output)
+    BatchJob(source, own, request).run(settings, api_key, output)
 
 
-@app.command("check_env", hidden=True)
-@app.command()
+@app.command(cls=SectionedHelp)
+@command
+def export(
+    source: Annotated[Path, typer.Argument(metavar="OUTPUT", help="What `chiasm batch` wrote.")],
+    target: Annotated[Path, typer.Argument(metavar="TABLE", help="The file to write.")],
+    kind: Annotated[
+        ExportFormat | None,
+        typer.Option(
+            "--format", help="openai is OpenAI's batch output. Default: from the name of TABLE."
+        ),
+    ] = None,
+) -> None:
+    """Write a batch job's answers as a table, with a JSON answer's fields as columns."""
+    from chiasm.batch import export
+
+    typer.echo(f"{target}: {export.export(source, target, kind)} rows.", err=True)
+
+
+@app.command("check_env", hidden=True, cls=SectionedHelp)
+@app.command(cls=SectionedHelp)
 @command
 def doctor(
     compute: ComputeOptions,
@@ -150,8 +177,12 @@ def _warn(message: str) -> None:
 
 
 def main() -> None:
-    arguments = sys.argv[1:]
-    if arguments[:2] == ["serve", "api_server"]:
-        with showing_errors():
-            arguments = ["serve", *lmdeploy.serve_arguments(arguments[2:], _warn)]
-    app(arguments, prog_name="chiasm")
+    commands: Any = typer.main.get_command(app)
+    words = sys.argv[1:]
+    if words[:1] == ["serve"]:
+        with showing_errors(status=2):  # as for any other mistake on a command line
+            given = words[1:]
+            if given[:1] == ["api_server"]:
+                given = lmdeploy.serve_arguments(given[1:], _warn)
+            words = ["serve", *ServeLine(commands.commands["serve"], _warn).arguments(given)]
+    commands(words, prog_name="chiasm")

@@ -14,9 +14,11 @@ _DIVERGED = "The server failed in mid-answer, and began another answer after its
 
 @dataclass(kw_only=True)
 class Response:
-    """An answer or, in a stream, its next piece. The two lengths are always totals so far."""
+    """An answer or, in a stream, its next part. The two lengths are always totals so far."""
 
     text: str = ""
+    # What a reasoning model wrote before `text`. `token_ids` and the lengths cover both.
+    reasoning_content: str = ""
     generate_token_len: int = 0
     input_token_len: int = 0
     finish_reason: Literal["stop", "length", "error"] | None = None
@@ -41,14 +43,15 @@ def failure(index: int, error: ChiasmError) -> Response:
     )
 
 
-def joined(pieces: list[Response]) -> Response:
-    ids = [token for piece in pieces for token in piece.token_ids]
+def joined(parts: list[Response]) -> Response:
+    ids = [token for part in parts for token in part.token_ids]
     return replace(
-        pieces[-1],
-        text="".join(piece.text for piece in pieces),
+        parts[-1],
+        text="".join(part.text for part in parts),
+        reasoning_content="".join(part.reasoning_content for part in parts),
         token_ids=ids,
         generate_token_len=len(ids),
-        logprobs=[entry for piece in pieces for entry in piece.logprobs or ()] or None,
+        logprobs=[entry for part in parts for entry in part.logprobs or ()] or None,
     )
 
 
@@ -79,6 +82,7 @@ class Whole:
         return Response(
             index=self.index,
             text=message.get("content") or "",
+            reasoning_content=message.get("reasoning_content") or "",
             token_ids=choice["token_ids"],
             logprobs=logprobs,
             finish_reason=choice["finish_reason"],
@@ -87,17 +91,21 @@ class Whole:
 
 @dataclass
 class Streamed(Whole):
-    """Delivers pieces. A second attempt skips what the first delivered, if it says the same."""
+    """A `BulkRequest` that delivers a `Response` for each chunk.
+
+    A retry skips what was already delivered, and fails if the new answer begins differently.
+    """
 
     _ids: list[int] = field(default_factory=list)
     _characters: int = 0
+    _reasoning_characters: int = 0
 
     def body(self) -> Json:
         body = self.build() | {"stream": True, "stream_options": {"include_usage": True}}
         return body | {"seed": secrets.randbits(63)} if body["seed"] is None else body
 
     async def send(self, gateway: Gateway, body: bytes) -> None:
-        prompt_tokens = tokens = characters = 0
+        prompt_tokens = tokens = characters = reasoned = 0
         async with contextlib.aclosing(gateway.stream(body)) as chunks:
             async for chunk in chunks:
                 prompt_tokens = prompt_tokens or len(chunk["prompt_token_ids"])
@@ -106,21 +114,27 @@ class Streamed(Whole):
                     seen = self._ids[tokens : tokens + len(read.token_ids)]
                     if read.token_ids[: len(seen)] != seen:
                         return self.fail(ChiasmError(Code.BACKEND_UNAVAILABLE, _DIVERGED))
-                    piece = replace(
+                    part = replace(
                         read,
                         text=read.text[max(0, self._characters - characters) :],
+                        reasoning_content=read.reasoning_content[
+                            max(0, self._reasoning_characters - reasoned) :
+                        ],
                         token_ids=read.token_ids[len(seen) :],
                         logprobs=read.logprobs and read.logprobs[len(seen) :],
                         input_token_len=prompt_tokens,
                         generate_token_len=tokens + len(read.token_ids),
                     )
-                    tokens, characters = piece.generate_token_len, characters + len(read.text)
-                    if not piece.finish_reason and (piece.token_ids or piece.text):
-                        self._ids += piece.token_ids
-                        self._characters += len(piece.text)
-                        self.deliver(piece)
-        # The last piece waits for the stream's end, after which nothing is tried again.
-        return self.deliver(_with_usage(piece, chunk["usage"]))
+                    tokens, characters = part.generate_token_len, characters + len(read.text)
+                    reasoned += len(read.reasoning_content)
+                    is_new = part.token_ids or part.text or part.reasoning_content
+                    if is_new and not part.finish_reason:
+                        self._reasoning_characters += len(part.reasoning_content)
+                        self._ids += part.token_ids
+                        self._characters += len(part.text)
+                        self.deliver(part)
+        # The last part waits for the stream's end, after which nothing is tried again.
+        return self.deliver(_with_usage(part, chunk["usage"]))
 
 
 def _with_usage(response: Response, usage: Json) -> Response:

@@ -24,9 +24,10 @@ from chiasm.options import (
 )
 from chiasm.options.command import app_of
 from chiasm.options.declaring import as_argument
+from chiasm.options.serve import ServeOptions
 from chiasm.runtime.launcher import DeploymentSettings
 
-_GROUPS = (CommonOptions, ComputeOptions, EncoderOptions, LlmOptions, LauncherOptions)
+_GROUPS = (CommonOptions, ComputeOptions, EncoderOptions, LlmOptions, LauncherOptions, ServeOptions)
 _OPTIONS = {field.name for group in _GROUPS for field in dataclasses.fields(group)}
 
 
@@ -117,9 +118,12 @@ def settings_of(model: str, options: dict[str, Any], template: str | None) -> De
         encoder: EncoderOptions,
         llm: LlmOptions,
         launcher: LauncherOptions,
+        serve: ServeOptions,
     ) -> None:
         gateway = GatewayOptions(chat_template=template)
-        found.append(DeploymentSettings(model, common, compute, encoder, llm, gateway, launcher))
+        found.append(
+            DeploymentSettings(model, common, compute, encoder, llm, gateway, launcher, serve=serve)
+        )
 
     parser = typer.main.get_command(app_of(keep))
     arguments = [as_argument(name, value) for name, value in ours.items()]

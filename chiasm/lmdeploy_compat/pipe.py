@@ -12,7 +12,7 @@ from typing import Any, Literal, Self, overload
 from tqdm import tqdm
 
 from chiasm.client.bulk import in_flight_for
-from chiasm.client.gateway import Gateway
+from chiasm.client.gateway import Gateway, Json
 from chiasm.core.errors import ChiasmError, FatalError
 from chiasm.lmdeploy_compat import engine
 from chiasm.lmdeploy_compat.answers import Response, Streamed, Whole, joined
@@ -22,6 +22,8 @@ from chiasm.lmdeploy_compat.prompts import GenerationConfig, Prompt, body_of, is
 from chiasm.runtime.launcher import PrivateDeployment
 
 log = logging.getLogger(__name__)
+
+_REQUEST_KEYWORDS = ("chat_template_kwargs", "mm_processor_kwargs", "thinking_token_budget")
 
 Configs = GenerationConfig | Sequence[GenerationConfig] | None
 
@@ -38,7 +40,10 @@ class Session:
 
 
 class Pipeline:
-    """Runs the services until `close`, or until it is collected or the program ends."""
+    """A model, served by child processes, with LMDeploy's methods for asking it.
+
+    The processes run until `close`, or until the pipeline is collected or the program ends.
+    """
 
     def __init__(
         self,
@@ -65,7 +70,7 @@ class Pipeline:
         )
         logging.getLogger("chiasm").setLevel(settings.common.log_level.upper())
         self._timeout_s = settings.common.request_timeout
-        self._in_flight = in_flight_for(settings.llm.max_batch_size)
+        self._in_flight = in_flight_for(settings.batch_size)
         try:
             self._services = PrivateDeployment(settings).__enter__()
         except FatalError as error:
@@ -127,7 +132,7 @@ class Pipeline:
         stream_response: bool = True,
         **others: Any,
     ) -> Generator[Response]:
-        """Pieces of all answers as they come, told apart by `index`; or else whole answers."""
+        """Parts of all answers as they come, told apart by `index`; or else whole answers."""
         kind = Streamed if stream_response else Whole
         return self._start(kind, _listed(prompts), gen_config, others)
 
@@ -185,14 +190,15 @@ class Pipeline:
         self, kind: type[Whole], prompts: list[Any], given: Configs, others: dict[str, Any]
     ) -> Generator[Response]:
         self._check_alive()
+        fields = _request_fields(others)
         configs = _configs(given, len(prompts), others)
-        bodies = [partial(self._body, *pair) for pair in zip(prompts, configs, strict=True)]
+        bodies = [partial(self._body, *pair, fields) for pair in zip(prompts, configs, strict=True)]
         gateway = Gateway(self._services.url, self._timeout_s, None, self._services.check_alive)
         return responses(gateway, self._in_flight, kind, bodies)
 
-    def _body(self, prompt: Prompt, config: GenerationConfig) -> dict[str, Any]:
-        """A method, so that a stream that is being read keeps the pipeline alive."""
-        return body_of(prompt, config, self._template)
+    def _body(self, prompt: Prompt, config: GenerationConfig, fields: Json) -> Json:
+        """Bound to the pipeline, so that an open stream keeps it from being collected."""
+        return body_of(prompt, config, self._template) | fields
 
     def _check_alive(self) -> None:
         try:
@@ -213,6 +219,15 @@ def _listed(prompts: Any) -> list[Any]:
     if isinstance(prompts, dict):
         raise TypeError("Messages come in a list, even if there is only one.")
     return [prompts] if is_single(prompts) else list(prompts)
+
+
+def _request_fields(others: dict[str, Any]) -> Json:
+    """Takes the keywords that are fields of a chat completion out of `others`."""
+    fields = {name: others.pop(name) for name in _REQUEST_KEYWORDS if name in others}
+    if (thinking := others.pop("enable_thinking", None)) is not None:
+        variables = fields.get("chat_template_kwargs") or {}
+        fields["chat_template_kwargs"] = {"enable_thinking": thinking} | variables
+    return fields
 
 
 def _configs(given: Configs, count: int, others: dict[str, Any]) -> Sequence[GenerationConfig]:
@@ -237,11 +252,11 @@ def _configs(given: Configs, count: int, others: dict[str, Any]) -> Sequence[Gen
 def _recording(
     arrivals: Generator[Response], session: Session, prompt: Prompt
 ) -> Generator[Response]:
-    pieces = []
+    parts = []
     with contextlib.closing(arrivals):
-        for piece in arrivals:
-            pieces.append(piece)
-            yield piece
-    session.response = joined(pieces)
+        for part in arrivals:
+            parts.append(part)
+            yield part
+    session.response = joined(parts)
     if not session.response.error_code:
         session.history.append((prompt, session.response.text))

@@ -8,17 +8,33 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from chiasm.core.errors import ChiasmError, FatalError
 
 
+class SectionedHelp(TyperCommand):
+    """A command whose plain-text --help has a section for each group of options."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                title = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                title = getattr(parameter, "rich_help_panel", None) or title
+                sections.setdefault(title, []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
 @contextlib.contextmanager
-def showing_errors() -> Iterator[None]:
+def showing_errors(status: int = 1) -> Iterator[None]:
     try:
         yield
     except (FatalError, ChiasmError) as error:
         typer.echo(f"Error: {error}", err=True)
-        raise SystemExit(1) from None
+        raise SystemExit(status) from None
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -48,9 +64,19 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def new_app(*, no_args_is_help: bool = False) -> typer.Typer:
+    """Its help is plain text, because Rich's tables cut long flag names short at 80 columns."""
+    return typer.Typer(
+        add_completion=False,
+        no_args_is_help=no_args_is_help,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
 def app_of(function: Callable[..., None]) -> typer.Typer:
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    app.command()(command(function))
+    app = new_app()
+    app.command(cls=SectionedHelp)(command(function))
     return app
 
 

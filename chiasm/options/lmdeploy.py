@@ -1,6 +1,7 @@
 """LMDeploy's options, from 0.5.3 to 0.18, in terms of ours."""
 
 import argparse
+import json
 import math
 import os
 import re
@@ -44,7 +45,6 @@ IGNORED = {name: reason for reason, names in _REASONS.items() for name in names.
 # To ignore these would serve another model than was asked for, or drop a guard.
 REFUSED = {
     "adapters": "Merge the adapter into the checkpoint",
-    "hf_overrides": "Edit config.json in a copy of the checkpoint",
     "allowed_media_domains": "A server's --no-image-urls refuses every URL",
 }
 _RENAMED = {
@@ -54,7 +54,14 @@ _RENAMED = {
     "device_type": "device",
     "dist_init_addr": "dist_addr",
 }
-_CONVERTED = ("log_level", "cache_max_entry_count", "num_gpu_blocks", "devices", "ssl")
+_CONVERTED = (
+    "log_level",
+    "cache_max_entry_count",
+    "num_gpu_blocks",
+    "devices",
+    "ssl",
+    "hf_overrides",
+)
 _LEVELS = {"notset": "debug", "warn": "warning", "critical": "error", "fatal": "error"}
 _NUMBERS = ("cache_max_entry_count", "num_gpu_blocks", "cache_block_seq_len", "block_size")
 _SWITCHES = (
@@ -84,19 +91,20 @@ def translate(
     """Options that mean the same in both, and unknown ones, come through as they are."""
     ours: dict[str, Any] = {}
     block_tokens = int(theirs.get("cache_block_seq_len") or theirs.get("block_size") or 64)
+    if refused := [name for name in REFUSED if theirs.get(name)]:
+        raise FatalError(" ".join(f"{spell(n)} is not supported. {REFUSED[n]}." for n in refused))
     for name, value in theirs.items():
-        if value is None:
+        if value is None or name in REFUSED:
             continue
         if name in IGNORED:
             warn(f"{spell(name)} is ignored: {IGNORED[name]}.")
-        elif name in REFUSED:
-            if value:
-                raise FatalError(f"{spell(name)} is not supported. {REFUSED[name]}.")
         elif name == "log_level":
             ours[name] = _LEVELS.get(str(value).lower(), value)
         elif name == "num_gpu_blocks" or (name == "cache_max_entry_count" and value >= 1):
             if blocks := int(value):  # from 1 up, TurboMind counts blocks too
                 ours["kv_cache_tokens"] = blocks * block_tokens
+        elif name == "hf_overrides":
+            ours[name] = value if isinstance(value, str) else json.dumps(value)
         elif name == "devices":
             ours["device"] = ",".join(f"cuda:{index}" for index in value)
         elif name == "ssl":

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 from chiasm.models.checkpoint import FOLDER_VARIABLE, Checkpoint
 from chiasm.observe.observer import RESTARTS_VARIABLE
@@ -28,10 +29,10 @@ class Children:
         self._compute = compute
         self._services: list[Supervised] = []
         # Not a TemporaryDirectory, which any forked child of a user's script deletes as it exits.
-        self._sockets = tempfile.mkdtemp(prefix="chiasm-")
+        self.folder = Path(tempfile.mkdtemp(prefix="chiasm-"))
 
     def address(self, name: str) -> str:
-        return f"unix:{self._sockets}/{name}"
+        return f"unix:{self.folder}/{name}"
 
     def add(
         self,
@@ -41,7 +42,7 @@ class Children:
         arguments: Sequence[str],
         env: Mapping[str, str] | None = None,
     ) -> Supervised:
-        """`name` is gateway, llm or encoder-N, and `title` is what the log calls it."""
+        """`name` is gateway, llm, llm-N or encoder-N, and `title` is what the log calls it."""
         monitor = self.monitors[name] = self.address(f"{name}.monitor")
         module = f"chiasm_{name.partition('-')[0]}"
         line = [*to_arguments(self._common), *arguments, f"--monitor={monitor}"]
@@ -81,4 +82,4 @@ class Children:
             for service in self._services:
                 service.wait_or_kill(deadline)
         finally:
-            shutil.rmtree(self._sockets, ignore_errors=True)
+            shutil.rmtree(self.folder, ignore_errors=True)

@@ -11,6 +11,7 @@ from typing import Self
 from chiasm.core.errors import FatalError
 from chiasm.models import describe
 from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.overrides import link_files, overridden
 from chiasm.observe.observer import MONITORS_VARIABLE
 from chiasm.options import (
     CommonOptions,
@@ -22,6 +23,7 @@ from chiasm.options import (
     NodeOptions,
     to_arguments,
 )
+from chiasm.options.serve import ServeOptions
 from chiasm.planning.placement import place_services
 from chiasm.runtime.children import EXIT_S, Children
 from chiasm.runtime.supervisor import Supervised
@@ -33,6 +35,8 @@ _POLL_S = 0.1
 
 @dataclass(frozen=True)
 class DeploymentSettings:
+    """A model, and the options of every service that will run it."""
+
     model: str
     common: CommonOptions
     compute: ComputeOptions
@@ -41,11 +45,18 @@ class DeploymentSettings:
     gateway: GatewayOptions
     launcher: LauncherOptions
     nodes: NodeOptions = field(default_factory=NodeOptions)
+    serve: ServeOptions = field(default_factory=ServeOptions)
+
+    @property
+    def batch_size(self) -> int:
+        """The most requests that run at once, on all replicas together."""
+        return self.llm.max_batch_size * self.serve.data_parallel_size
 
 
 class Deployment:
-    """A context manager: entering waits until requests can be answered, leaving stops everything.
+    """The gateway, the LLM replicas and the encoders, as child processes.
 
+    As a context manager, it waits until requests can be answered, and stops everything on leaving.
     The inner services open no port. A node other than 0 runs only its share of the ranks.
     """
 
@@ -94,46 +105,63 @@ class Deployment:
         return self._settings.gateway
 
     def _is_up(self) -> bool:
-        if self._settings.nodes.node_rank:
-            return responds(self._children.monitors["llm"], "/readyz", 2)
-        return responds(self.url, "/health", 2)
+        monitors = self._children.monitors
+        if not all(responds(monitor, "/readyz", 2) for monitor in monitors.values()):
+            return False
+        return "gateway" not in monitors or responds(self.url, "/health", 2)
 
     def _start(self) -> None:
-        s, gateway, children = self._settings, self._gateway, self._children
-        own_ranks, leads = s.nodes.own_ranks(s.llm.tp), s.nodes.node_rank == 0
-        if leads:  # to fail before a download
-            listen(gateway.host, gateway.port).close()
-            gateway.read_api_keys()
-        checkpoint = Checkpoint.open(s.model, s.common.revision)
+        s, children = self._settings, self._children
+        tp, replicas = len(s.nodes.own_ranks(s.llm.tp)), s.serve.data_parallel_size
+        if replicas > 1 and s.nodes.nnodes > 1:
+            raise FatalError("--data-parallel-size is for one host, and cannot go with --nnodes.")
+        if leads := s.nodes.node_rank == 0:  # to fail before a download
+            listen(self._gateway.host, self._gateway.port).close()
+            self._gateway.read_api_keys()
+        published, overrides = Checkpoint.open(s.model, s.common.revision), s.serve.overrides()
+        checkpoint = overridden(published, overrides, children.folder / "model")
         count = s.launcher.encoders if describe(checkpoint).vision and leads else 0
         ranks, devices = place_services(
-            s.compute.device, s.encoder.encoder_device, len(own_ranks), count
+            s.compute.device, s.encoder.encoder_device, tp * replicas, count
         )
-        checkpoint.fetch_weights()
+        published.fetch_weights()
+        link_files(published, checkpoint)
 
         self.encoders = children.add_encoders(checkpoint, s.encoder, devices)
+        names = ["llm"] if replicas == 1 else [f"llm-{number}" for number in range(replicas)]
+        for number, name in enumerate(names):
+            self._start_llm(name, checkpoint, ranks[number * tp : (number + 1) * tp], devices)
+        if leads:
+            self._start_gateway(checkpoint, [children.address(name) for name in names])
+
+    def _start_llm(
+        self, name: str, checkpoint: Checkpoint, ranks: list[str], encoder_devices: list[str]
+    ) -> None:
+        s, children = self._settings, self._children
         compute = dataclasses.replace(
             s.compute, device="cpu" if "cpu" in ranks else ",".join(ranks)
         )
-        arguments = [*to_arguments(compute, s.llm, s.nodes), f"--listen={children.address('llm')}"]
+        arguments = [*to_arguments(compute, s.llm, s.nodes), f"--listen={children.address(name)}"]
         if self.encoders:
             arguments.append(f"--encoder={','.join(self.encoders)}")
-        if set(devices) & set(ranks) - {"cpu"}:
+        if set(encoder_devices) & set(ranks) - {"cpu"}:
             arguments.append("--wait-for-encoder")
-        self._entrance = children.add("llm", "LLM service", checkpoint, arguments)
-        if leads:
-            # Keys stay out of the arguments, which every user of the machine can read.
-            env = {
-                "CHIASM_API_KEYS": gateway.api_keys or "",
-                MONITORS_VARIABLE: json.dumps(children.monitors),
-            }
-            arguments = to_arguments(dataclasses.replace(gateway, api_keys=None))
-            arguments.append(f"--llm={children.address('llm')}")
-            self._entrance = children.add("gateway", "gateway", checkpoint, arguments, env)
+        title = name.replace("llm", "LLM service").replace("-", " ")
+        self._entrance = children.add(name, title, checkpoint, arguments)
+
+    def _start_gateway(self, checkpoint: Checkpoint, llms: list[str]) -> None:
+        # Keys stay out of the arguments, which every user of the machine can read.
+        env = {
+            "CHIASM_API_KEYS": self._gateway.api_keys or "",
+            MONITORS_VARIABLE: json.dumps(self._children.monitors),
+        }
+        arguments = to_arguments(dataclasses.replace(self._gateway, api_keys=None))
+        arguments.append(f"--llm={','.join(llms)}")
+        self._entrance = self._children.add("gateway", "gateway", checkpoint, arguments, env)
 
 
 class PrivateDeployment(Deployment):
-    """For one client in this process. It opens no port, and a thread restarts what fails."""
+    """A deployment for a client in this process. It opens no port, and restarts what fails."""
 
     def __init__(self, settings: DeploymentSettings) -> None:
         super().__init__(settings)

@@ -70,7 +70,15 @@ async def chat(request):
     if body.get("stream"):
         return await stream(request, text, usage)
     message = {"content": answer_to(text, *files)}
-    choice = {"message": message, "finish_reason": "stop", "token_ids": [1], "logprobs": None}
+    if "think" in text:
+        message["reasoning_content"] = "Hmm."
+    finish_reason = "length" if "endless" in text else "stop"
+    choice = {
+        "message": message,
+        "finish_reason": finish_reason,
+        "token_ids": [1],
+        "logprobs": None,
+    }
     return web.json_response({"choices": [choice], "usage": usage})
 
 
@@ -79,9 +87,8 @@ async def stream(request, text, usage):
     counts[text] += 1
     again = text.upper() if "fickle" in text else text
     pieces = [text[:2], text[2:3]] if counts[text] == 1 else [again[:1], again[1:5], again[5:]]
-    chunks = [
-        {"delta": {"content": p}, "token_ids": list(p.encode()), "logprobs": None} for p in pieces
-    ]
+    key = "reasoning_content" if "think" in text else "content"
+    chunks = [{"delta": {key: p}, "token_ids": list(p.encode()), "logprobs": None} for p in pieces]
     response = web.StreamResponse()
     await response.prepare(request)
     for number, choice in enumerate(chunks):

@@ -1,5 +1,6 @@
 """`chiasm batch`: against a real gateway for its answers, and a fake one for its failures."""
 
+import csv
 import json
 import os
 import shutil
@@ -10,13 +11,16 @@ from pathlib import Path
 import pytest
 
 from chiasm.batch.job import BatchJob
+from chiasm.core.errors import FatalError
 from chiasm.lmdeploy_compat.engine import settings_of
-from chiasm.options.client import BatchOptions
+from chiasm.options.client import BatchOptions, RequestOptions
 from tests.support.fake_gateway import answer_to
 from tests.support.faking import Fake
 from tests.support.pictures import file_of, image_part, picture, user
 from tests.support.ports import free_port
 from tests.support.servers import CPU_FLOAT32, Process
+
+DATA = Path(__file__).parents[2] / "data"
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +40,12 @@ def batch(target, source, out, *options, status=0, env=None):
     assert (done.returncode, done.stdout) == (status, ""), done.stderr
     assert "Traceback" not in done.stderr
     return done.stderr
+
+
+def run(url, source, out, **options):
+    """As `batch`, in this process."""
+    job = BatchJob(source, BatchOptions(**options), RequestOptions())
+    job.run(settings_of(url, {}, None), None, out)
 
 
 def rows(path):
@@ -90,6 +100,7 @@ def test_every_kind_of_line(server, tmp_path, out):
     picture(1).save(tmp_path / "1.png")
     body = {"model": "gpt-4o", "messages": [user(picture(1), "Why?")], "max_tokens": 2}
     local = {"type": "image_url", "image_url": {"url": "0.png"}}
+    tagged = {"role": "user", "content": "Is <image>like <image>this?"}
     source = jsonl(
         tmp_path,
         {"id": "plain", "image": "0.png", "label": "cat"},
@@ -97,9 +108,11 @@ def test_every_kind_of_line(server, tmp_path, out):
         {"image": image_part(picture(1))["image_url"]["url"], "prompt": None},
         {"custom_id": "openai", "method": "POST", "url": "/v1/chat/completions", "body": body},
         {"id": "messages", "messages": [user(local, "How?")], "stream": True, "logprobs": True},
+        {"id": "tags", "messages": [tagged], "images": ["0.png", "1.png"]},
+        {"id": "parts", "messages": [user({"type": "image"}, "Why?")], "images": ["1.png"]},
         {"id": "refused", "prompt": "Hi", "temperature": 7},
     )
-    log = batch(f"{server.url}/v1", source, out, "--prompt=What?", "--max-tokens=4")
+    log = batch(f"127.0.0.1:{server.port}/v1", source, out, "--prompt=What?", "--max-tokens=4")
     assert "Ignoring the keys label" in log
     found = rows(out)
     for name, message, max_tokens in [
@@ -108,6 +121,8 @@ def test_every_kind_of_line(server, tmp_path, out):
         (3, user(picture(1), "What?"), 4),
         ("openai", user(picture(1), "Why?"), 2),
         ("messages", user(picture(0), "How?"), 4),
+        ("tags", user("Is ", picture(0), "like ", picture(1), "this?"), 4),
+        ("parts", user(picture(1), "Why?"), 4),
     ]:
         reply = server.chat([message], max_tokens=max_tokens)
         assert found[name]["text"] == reply.choices[0].message.content
@@ -179,7 +194,7 @@ def test_large_pictures_wait_for_room(tmp_path, out, monkeypatch):
     (tmp_path / "big.png").write_bytes(bytes(200_000))
     source = jsonl(tmp_path, *[{"image": "big.png", "prompt": "?"}] * 100)
     with Fake(delay_s=0.3) as fake:
-        BatchJob(source, BatchOptions()).run(settings_of(fake.url, {}, None), None, out)
+        run(fake.url, source, out)
         assert fake.state()["peak"] <= 4 + 16  # the budget, and one for each reader
     assert set(texts(out).values()) == {answer_to("?", bytes(200_000))}
 
@@ -187,39 +202,89 @@ def test_large_pictures_wait_for_room(tmp_path, out, monkeypatch):
 def test_another_job_is_not_mixed_in(fake, tmp_path, out):
     (tmp_path / "a.png").write_bytes(b"a")
     source = jsonl(tmp_path, {"image": "a.png"}, {"prompt": "own"})
-    batch(fake.url, source, out, "--prompt=one")
+    run(fake.url, source, out, prompt="one")
     before = out.read_bytes()
-    assert "another --prompt" in batch(fake.url, source, out, "--prompt=two", status=1)
-    assert "answered by fake, not org/other" in batch("org/other", source, out, status=1)
+    for other in ({"prompt": "two"}, {"prompt": "one", "keep": ["image"]}):
+        with pytest.raises(FatalError, match="another --prompt"):
+            run(fake.url, source, out, **other)
+    with pytest.raises(FatalError, match="answered by fake, not org/other"):
+        run("org/other", source, out)
     jsonl(tmp_path, {"image": "a.png"}, {"prompt": "edited"})
-    assert "the id 2, but to another prompt" in batch(
-        fake.url, source, out, "--prompt=one", status=1
-    )
+    with pytest.raises(FatalError, match="the id 2, but to another prompt"):
+        run(fake.url, source, out, prompt="one")
     assert out.read_bytes() == before
 
     source.write_text('{"id": 1, "prompt": "no line break"}')
-    assert "not a row that chiasm batch wrote" in batch(fake.url, source, source, status=1)
+    with pytest.raises(FatalError, match="not a row that chiasm batch wrote"):
+        run(fake.url, source, source)
     assert source.read_text().endswith('break"}')
 
 
-def test_errors_stay_until_they_are_mended_or_retried(fake, tmp_path, out):
+def test_errors_stay_until_they_are_mended_or_retried(fake, tmp_path, out, caplog):
     source = jsonl(tmp_path, {"image": "late.png", "prompt": "a"}, "b", {"prompt": "c\u2028"})
-    assert "Line 2: it is not a JSON object" in batch(fake.url, source, out)
+    run(fake.url, source, out)
+    assert "Line 2: it is not a JSON object" in caplog.text
     assert texts(out) == {1: "invalid_image", "line 2": "invalid_request", 3: "c\u2028"}
 
     (tmp_path / "late.png").write_bytes(b"late")
     jsonl(tmp_path, {"image": "late.png", "prompt": "a"}, {"prompt": "b"}, {"prompt": "c\u2028"})
     received = fake.state()["received"]
-    batch(fake.url, source, out)
+    run(fake.url, source, out)
     assert texts(out) == {1: "invalid_image", 2: "b", 3: "c\u2028"}
-    batch(fake.url, source, out, "--retry-errors")
+    run(fake.url, source, out, retry_errors=True)
     assert texts(out) == {1: answer_to("a", b"late"), 2: "b", 3: "c\u2028"}
     assert fake.state()["received"] == received + 2
 
 
+def test_the_summary_counts_doubtful_answers_after_a_resume_too(fake, tmp_path, capsys, caplog):
+    lines = {"image": None, "prompt": "a"}, {"prompt": "think"}, {"prompt": "endless"}
+    source, out = jsonl(tmp_path, *lines), tmp_path / "out.csv"
+    for _ in range(2):
+        run(fake.url, source, out)
+        summary = capsys.readouterr().err.splitlines()[-1]
+        assert "3 answered, 0 failed. 1 answer(s) were cut short" in summary
+        assert '1 row(s) have a "warning"' in summary
+    found = rows(out)
+    assert "without a picture" in found[1]["warning"]
+    assert (found[2]["text"], found[2]["reasoning"]) == ("think", "Hmm.")
+    assert "chiasm export" in caplog.text
+
+
+def test_from_a_table_to_a_table(fake, tmp_path, out):
+    (tmp_path / "a.png").write_bytes(b"a")
+    (source := tmp_path / "in.csv").write_text("SKU;Photo;Name\n008;;Cup\n007;a.png;=Mug\n")
+    options = ["--image-column=photo", "--id-column=sku", "--keep=name", "--prompt=A {name}?"]
+    batch(fake.url, source, out, *options, "--no-thinking", "--max-pixels=9")
+    body = fake.state()["body"]
+    assert body["chat_template_kwargs"] == {"enable_thinking": False}
+    assert body["mm_processor_kwargs"] == {"max_pixels": 9}
+    subprocess.run([sys.executable, "-m", "chiasm", "export", out, source], check=True)
+    with source.open(encoding="utf-8-sig") as file:
+        found = [(r["id"], r["name"], r["text"], r["error"]) for r in csv.DictReader(file)]
+    assert found == [
+        ("007", "'=Mug", answer_to("A =Mug?", b"a"), ""),
+        ("008", "Cup", "", "Row 2: its photo cell is empty."),
+    ]
+
+
+def test_what_release_0_1_0_wrote_is_resumed(fake, tmp_path, caplog):
+    """Never change tests/data/release-0.1.0/batch: that release wrote it."""
+    job = shutil.copytree(DATA / "release-0.1.0/batch", tmp_path / "job")
+    before = {name: rows(job / f"{name}.jsonl") for name in ("folder", "lines")}
+    received = fake.state()["received"]
+    run(fake.url, job / "pictures", job / "folder.jsonl", prompt="Is it a {label}?")
+    assert rows(job / "folder.jsonl") == before["folder"]
+    run(fake.url, job / "in.jsonl", job / "lines.jsonl", prompt="Is it a {label}?")
+    after = rows(job / "lines.jsonl")
+    # The one line that it refused can be answered now.
+    assert "error" in before["lines"].pop("tags") and "text" in after.pop("tags")
+    assert after == before["lines"] and fake.state()["received"] == received + 1
+    assert "2 row(s), such as 'plain', were answered without" in caplog.text
+
+
 def test_a_file_of_format_1_is_resumed(fake, tmp_path, out):
     """Never change tests/data/batch-format-1: it is what users' disks hold."""
-    folder = shutil.copytree(Path(__file__).parents[2] / "data/batch-format-1", tmp_path / "job")
+    folder = shutil.copytree(DATA / "batch-format-1", tmp_path / "job")
     options = ["--prompt=Décris.", "--system=Be brief.", "--max-tokens=9", "--temperature=1"]
     options += ["--max-dynamic-patch=2", f"--json-schema={folder}/schema.json"]
     before, received = rows(folder / "out.jsonl"), fake.state()["received"]
@@ -230,6 +295,7 @@ def test_a_file_of_format_1_is_resumed(fake, tmp_path, out):
     assert state["received"] == received + 1
     assert state["body"] == {
         "model": "fake",
+        "priority": 10,
         "messages": [{"role": "system", "content": "Be brief."}, user("New?")],
         "max_tokens": 9,
         "temperature": 1,
@@ -244,6 +310,8 @@ def test_a_file_of_format_1_is_resumed(fake, tmp_path, out):
 def test_mistakes_are_named_at_once(fake, tmp_path, out):
     source, _ = numbered(tmp_path, 1)
     assert "Cannot reach" in batch(f"http://127.0.0.1:{free_port()}", source, out, status=1)
-    assert "--prompt" in batch(fake.url, tmp_path, out, status=1)
+    with pytest.raises(FatalError, match="--prompt"):
+        run(fake.url, tmp_path, out)
     source.write_text("image,prompt\na.png,What?\n")
-    assert "Line 1: it is not valid JSON" in batch(fake.url, source, out, status=1)
+    with pytest.raises(FatalError, match="Line 1: it is not valid JSON"):
+        run(fake.url, source, out)

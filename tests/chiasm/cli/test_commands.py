@@ -11,6 +11,7 @@ import psutil
 import pytest
 import trustme
 
+from tests.support.metrics import Scrape
 from tests.support.pictures import picture, user
 from tests.support.ports import free_port
 from tests.support.servers import (
@@ -43,6 +44,18 @@ def test_ctrl_c_mid_stream_leaves_nothing_behind(tiny):
             assert_stops_cleanly(server)
 
 
+def test_vllms_command_line_with_two_replicas(tiny, tmp_path):
+    (tmp_path / "vllm.yaml").write_text(f"model: {tiny}\ndata-parallel-size: 2\ndtype: float\n")
+    line = ["--config", tmp_path / "vllm.yaml", "--device", "cpu", "--trust_remote_code"]
+    line += ["--hf-overrides", '{"text_config": {"max_position_embeddings": 999}}']
+    with serving(*line, "--override-generation-config.max_new_tokens", 3) as server:
+        assert server.client.models.list().data[0].max_model_len == 999
+        assert server.chat([user(picture(0))], max_tokens=None).usage.completion_tokens == 3
+        metrics = Scrape(server.http.get("/metrics").text)
+        assert [metrics("chiasm_llm_ready", process=f"llm-{n}") for n in range(2)] == [1, 1]
+        eventually(lambda: Scrape(server.http.get("/metrics").text)("chiasm_gateway_llms_up") == 2)
+
+
 def test_ctrl_c_while_loading_leaves_nothing_behind(tiny):
     with Server(tiny, *CPU_FLOAT32) as server:
         server.wait_until(lambda: server.titled("chiasm-rank-0"))
@@ -52,7 +65,7 @@ def test_ctrl_c_while_loading_leaves_nothing_behind(tiny):
 @pytest.mark.parametrize("remote", [False, True], ids=["model", "url"])
 def test_ask_prints_the_answer_alone(server, tiny, tmp_path, remote):
     picture(0).save(tmp_path / "picture.png")
-    arguments = [server.url] if remote else [tiny, *CPU_FLOAT32]
+    arguments = [f"127.0.0.1:{server.port}"] if remote else [tiny, *CPU_FLOAT32]
     arguments += ["What?", "--image", tmp_path / "picture.png", "--max-tokens=6"]
     printed = subprocess.check_output([sys.executable, "-m", "chiasm", "ask", *arguments])
     expected = server.chat([user(picture(0), "What?")], max_tokens=6).choices[0].message.content

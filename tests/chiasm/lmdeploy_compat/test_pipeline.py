@@ -213,8 +213,10 @@ def bodies(*prompts):
 
 def test_a_broken_stream_goes_on_without_a_gap_or_a_repeat():
     with Fake() as fake:
-        pieces = list(responses(Gateway(fake.url, 60), 4, Streamed, bodies("steady on", "fickle")))
-    steady, fickle = (joined([p for p in pieces if p.index == n]) for n in range(2))
+        asked = bodies("steady on", "fickle", "think hard")
+        pieces = list(responses(Gateway(fake.url, 60), 4, Streamed, asked))
+    steady, fickle, thinking = (joined([p for p in pieces if p.index == n]) for n in range(3))
+    assert (thinking.reasoning_content, thinking.text) == ("think hard", "")
     assert (steady.text, bytes(steady.token_ids)) == ("steady on", b"steady on")
     assert (fickle.text, fickle.error_code) == ("fic", "backend_unavailable")
 

@@ -42,7 +42,7 @@ def test_the_command_line(theirs, ours, warned, monkeypatch):
     assert (line, [warning.split()[0] for warning in warnings]) == (ours, warned)
 
 
-@pytest.mark.parametrize("option", ["--adapters a=b", "--hf-overrides {}", "--ssl"])
+@pytest.mark.parametrize("option", ["--adapters a=b", "--allowed-media-domains a.test", "--ssl"])
 def test_what_cannot_be_ignored_is_refused(option, monkeypatch):
     monkeypatch.delenv("SSL_CERTFILE", raising=False)
     with pytest.raises(FatalError, match=option.split()[0]):

@@ -14,9 +14,9 @@ def test_the_page_is_up_to_date():
 
 @pytest.mark.parametrize("name", options_page.commands())
 def test_the_page_has_every_option_of_help(name, capsys, monkeypatch):
-    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 300)
+    monkeypatch.setenv("COLUMNS", "80")  # where every name must still be whole
     options_page.commands()[name].main(["--help"], standalone_mode=False)
-    shown = re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out)
-    in_help = set(re.findall(rf"(?m)^. [ *]*({FLAG})", shown)) - {"--help"}
+    shown = capsys.readouterr().out
+    in_help = set(re.findall(rf"(?m)^  (?:-\w, )?({FLAG})", shown)) - {"--help"}
     rows = re.findall(rf"(?m)^\| `({FLAG})`.*\| (.*) \|$", options_page.render())
     assert in_help == {flag for flag, commands in rows if name in commands.split(", ")} != set()
