@@ -36,7 +36,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """Every service imports this package, and none should pay for the pipeline."""
+    """Imports the pipeline on first use, so that the services start without it."""
     if name in __all__:
         return getattr(importlib.import_module("chiasm.lmdeploy_compat"), name)
     raise AttributeError(f"module 'chiasm' has no attribute {name!r}")

@@ -68,6 +68,8 @@ class Table:
         if errors and not tops:
             raise errors[0]
         widest = max((row for _, _, row in tops), key=_count_filled, default=[])
+        if not _count_filled(widest):
+            raise FatalError(f"{self._path} is empty.")
         raise FatalError(
             f"{self._path} has no header with the column {self._picture_names[0]!r}. Name the "
             f"column of pictures with --image-column. The table begins: {_listed(widest)}."

@@ -1,4 +1,4 @@
-"""`chiasm ask`."""
+"""`chiasm ask`: one question, with its answer streamed to the terminal."""
 
 import sys
 from collections.abc import Sequence

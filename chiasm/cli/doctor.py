@@ -1,4 +1,4 @@
-"""`chiasm doctor`.
+"""`chiasm doctor`: checks a machine, and prints a report.
 
 A check that touches a device runs in a process of its own, with a time limit, so that a crash or a
 hang is one more line of the report.

@@ -14,43 +14,50 @@ from chiasm.core.errors import ChiasmError, Code, FatalError, invalid
 
 log = logging.getLogger(__name__)
 
+# No more pictures are read while requests of this size together are in flight.
 _BUDGET_BYTES = 256 << 20
+# Requests whose pictures are being read at once.
 _READERS = 16
-# A request may be what brings the server down. After this many failures it takes turns with the
-# other suspects, so that it cannot use up their attempts too.
+# A request may itself be what crashes the server. Those that have failed this often are retried one
+# at a time, so that such a request cannot use up the others' attempts.
 _SHARED_ATTEMPTS = 2
 _ATTEMPTS = 4
 _PAUSE_S = 0.5
 
 
 def in_flight_for(max_batch_size: int) -> int:
-    """A full batch, and enough behind it that pictures are ready when a place comes free."""
+    """A full batch and half as many queued, so that the server never waits for the client."""
     return max_batch_size + max(8, max_batch_size // 2)
 
 
 class BulkRequest(Protocol):
+    """One request of a job, which stores its own outcome."""
+
     def body(self) -> Json:
-        """Runs in a thread, since it reads pictures."""
+        """Builds the request. It runs in a thread, since it reads pictures."""
 
     async def send(self, gateway: Gateway, body: bytes) -> None:
-        """Gets and keeps the answer. It is called again after a failure that may pass."""
+        """Sends it and stores the answer. It is called again after a temporary failure."""
 
     def fail(self, error: ChiasmError) -> None:
-        """Keeps the error instead."""
+        """Stores an error in place of the answer."""
 
 
 class Bulk:
-    """One job. A server that is down gets `wait_s` to come back."""
+    """Sends one job's requests, `in_flight` at a time.
+
+    A server that is down gets `wait_s` to come back.
+    """
 
     def __init__(self, gateway: Gateway, in_flight: int, wait_s: float) -> None:
         self._gateway = gateway
         self._in_flight = in_flight
         self._wait_s = wait_s
         self._readers = asyncio.Semaphore(_READERS)
-        self._held_bytes = 0
+        self._in_flight_bytes = 0
         self._has_room = asyncio.Event()
         self._has_room.set()
-        self._suspects = asyncio.Lock()
+        self._lone_retry = asyncio.Lock()
         self._recovery = asyncio.Lock()
         self._down = False
         self._answered_at = 0.0
@@ -79,25 +86,27 @@ class Bulk:
         if isinstance(body, ChiasmError):
             request.fail(body)
             return True
-        self._hold(len(body))
+        self._count_bytes(len(body))
         try:
             await self._retry(partial(request.send, self._gateway, body))
         except ChiasmError as error:
             if error.code in (Code.INVALID_API_KEY, Code.MODEL_NOT_FOUND):
-                raise FatalError(error.message) from None  # every other would fail alike
+                raise FatalError(error.message) from None  # every other request would fail too
             request.fail(error)
         finally:
-            self._hold(-len(body))
+            self._count_bytes(-len(body))
         return True
 
-    def _hold(self, size_bytes: int) -> None:
-        self._held_bytes += size_bytes
-        (self._has_room.set if self._held_bytes < _BUDGET_BYTES else self._has_room.clear)()
+    def _count_bytes(self, size_bytes: int) -> None:
+        self._in_flight_bytes += size_bytes
+        (self._has_room.set if self._in_flight_bytes < _BUDGET_BYTES else self._has_room.clear)()
 
     async def _retry(self, send: Callable[[], Awaitable[None]]) -> None:
         failures, began = 0, time.monotonic()
         while True:
-            async with self._suspects if failures >= _SHARED_ATTEMPTS else contextlib.nullcontext():
+            async with (
+                self._lone_retry if failures >= _SHARED_ATTEMPTS else contextlib.nullcontext()
+            ):
                 await self._recover()
                 try:
                     await send()
@@ -121,7 +130,7 @@ class Bulk:
         async with self._recovery:
             deadline, told = time.monotonic() + self._wait_s, False
             while self._down:
-                await asyncio.sleep(_PAUSE_S)  # first, since health lags a failure
+                await asyncio.sleep(_PAUSE_S)  # /health may not show the failure at once
                 try:
                     await self._gateway.check_health()
                     self._down = False

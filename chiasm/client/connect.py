@@ -1,4 +1,4 @@
-"""From MODEL or a URL to a gateway."""
+"""Gives a command a gateway to talk to: a running one, or that of a deployment of its own."""
 
 import contextlib
 from collections.abc import Iterator

@@ -17,9 +17,9 @@ from chiasm.core.limits import MAX_REQUEST_BYTES
 Json = dict[str, Any]
 
 _CHAT = "/v1/chat/completions"
-_PIECE_BYTES = 1 << 18
+_CHUNK_BYTES = 1 << 18
 _CONNECT_S = 10.0
-# The gateway's own timeout says where the time went, so it gets the chance to come first.
+# Added to our timeout, so that the gateway's own comes first: its error says where the time went.
 _GRACE_S = 10.0
 # What a status means when it comes from a proxy, without one of our codes.
 _CODES = {status: code for code, status in reversed(HTTP_STATUS.items())} | {
@@ -30,7 +30,7 @@ _CODES = {status: code for code, status in reversed(HTTP_STATUS.items())} | {
 
 
 class UnreachableError(ChiasmError):
-    """No connection was made."""
+    """A failure to connect, as opposed to one during a request."""
 
 
 def encode(body: Json) -> bytes:
@@ -46,9 +46,10 @@ def encode(body: Json) -> bytes:
 
 
 class Gateway:
-    """An async context manager. `url` is http(s)://HOST:PORT or unix:PATH.
+    """An HTTP client of one gateway, as an async context manager.
 
-    `check_alive` raises `FatalError` once it is known that the server will not come back.
+    `url` is http(s)://HOST:PORT or unix:PATH. `check_alive` raises `FatalError` once it is known
+    that the server will not come back.
     """
 
     def __init__(
@@ -116,7 +117,7 @@ class Gateway:
             async with self._http.request(
                 "POST" if body else "GET",
                 self._base + path,
-                data=_pieces(body) if body else None,
+                data=_chunks(body) if body else None,
                 headers={"Content-Length": str(len(body))} if body else None,
                 timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=_CONNECT_S),
             ) as response:
@@ -158,10 +159,10 @@ class Gateway:
         return ChiasmError(code, message)
 
 
-async def _pieces(body: bytes) -> AsyncIterator[bytes]:
-    """Given whole, a body is copied whole into the connection's buffer."""
-    for start in range(0, len(body), _PIECE_BYTES):
-        yield body[start : start + _PIECE_BYTES]
+async def _chunks(body: bytes) -> AsyncIterator[bytes]:
+    """Uploads in chunks, or the connection would buffer a second copy of the whole body."""
+    for start in range(0, len(body), _CHUNK_BYTES):
+        yield body[start : start + _CHUNK_BYTES]
 
 
 def _proxy_for(url: str) -> str | None:

@@ -32,7 +32,10 @@ _OPTIONS = {field.name for group in _GROUPS for field in dataclasses.fields(grou
 
 
 class _EngineConfig(SimpleNamespace):
-    """None leaves a choice to Chiasm. `others` are LMDeploy's other fields, or our own options."""
+    """LMDeploy's engine settings. None leaves a choice to Chiasm.
+
+    `others` are LMDeploy's other fields, or our own options.
+    """
 
     def __init__(
         self,
@@ -58,16 +61,19 @@ class _EngineConfig(SimpleNamespace):
 
 
 class TurbomindEngineConfig(_EngineConfig):
-    """Chiasm has one engine, so this and `PytorchEngineConfig` are alike."""
+    """Engine settings. Chiasm has one engine, so `PytorchEngineConfig` is the same."""
 
 
 class PytorchEngineConfig(_EngineConfig):
-    """Chiasm has one engine, so this and `TurbomindEngineConfig` are alike."""
+    """Engine settings. Chiasm has one engine, so `TurbomindEngineConfig` is the same."""
 
 
 @dataclass
 class VisionConfig:
-    """Changes nothing: the encoder sizes its own batches, and any thread may call a pipeline."""
+    """LMDeploy's vision settings, which have no effect.
+
+    The encoder sizes its own batches, and any thread may call a pipeline.
+    """
 
     max_batch_size: int = 1
     thread_safe: bool = False
@@ -75,7 +81,10 @@ class VisionConfig:
 
 @dataclass
 class ChatTemplateConfig:
-    """`model_name` is a template's name or a Jinja file; `meta_instruction` the system prompt."""
+    """The choice of a chat template.
+
+    `model_name` is a template's name or a Jinja file, and `meta_instruction` the system prompt.
+    """
 
     model_name: str | None = None
     _: KW_ONLY
@@ -93,7 +102,7 @@ class ChatTemplateConfig:
 
 
 def check_template(config: ChatTemplateConfig) -> None:
-    """Other attributes would be LMDeploy's role markers, which change the prompt."""
+    """Refuses other attributes: they are LMDeploy's role markers, which change the prompt."""
     known = {field.name for field in dataclasses.fields(config)}
     others = [name for name, value in vars(config).items() if name not in known and value]
     if others or config.capability not in (None, "chat"):
@@ -104,7 +113,7 @@ def check_template(config: ChatTemplateConfig) -> None:
 
 
 def settings_of(model: str, options: dict[str, Any], template: str | None) -> DeploymentSettings:
-    """Options are checked by the command line's own parser."""
+    """A pipeline's options as settings, checked by the command line's own parser."""
     try:
         ours = lmdeploy.translate(options, str, warn)
     except FatalError as error:
@@ -136,7 +145,7 @@ def settings_of(model: str, options: dict[str, Any], template: str | None) -> De
 
 
 def warn(message: str) -> None:
-    """From this one line, so that Python shows each message once."""
+    """All warnings come from this line, so that Python shows each message only once."""
     warnings.warn(message, stacklevel=1)
 
 

@@ -25,6 +25,8 @@ _PAUSE_S = 0.5
 
 @dataclass(frozen=True)
 class VisionEncoder:
+    """A gRPC client of a pipeline's encoders."""
+
     _addresses: Sequence[str]
     _timeout_s: float
     _check_alive: Callable[[], None]

@@ -14,7 +14,10 @@ Prompt = str | tuple[str, Picture | list[Picture]] | list[Json]
 
 @dataclass
 class GenerationConfig:
-    """Greedy, unless `do_sample` is true, or is left out while `top_k` is given."""
+    """LMDeploy's sampling settings.
+
+    Answers are greedy, unless `do_sample` is true, or is left out while `top_k` is given.
+    """
 
     n: int = 1
     max_new_tokens: int | None = 512

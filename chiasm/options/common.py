@@ -1,4 +1,4 @@
-"""What every service takes."""
+"""The options of every service."""
 
 from dataclasses import dataclass
 from enum import StrEnum

@@ -96,7 +96,7 @@ class Deployment:
 
     def stop(self) -> None:
         try:
-            if self._entrance:  # without it, the others have nothing to wait for
+            if self._entrance:  # with its requests gone, the other services have nothing to drain
                 self._entrance.wait_or_kill(0)
         finally:
             self._children.stop()

@@ -43,7 +43,7 @@ def set_up_process(title: str, options: CommonOptions, *, one_heap: bool = False
     # oneDNN keeps megabytes for each shape that it has multiplied, by default for 1,024 shapes.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "64")
-    # A worker thread keeps the event loop from the GIL for this long at most.
+    # The longest that a worker thread can hold the GIL while the event loop waits for it.
     sys.setswitchinterval(0.0005)
     if parent := os.environ.pop(_PARENT_VARIABLE, None):
         threading.Thread(target=_exit_with_parent, args=(int(parent),), daemon=True).start()
@@ -85,7 +85,7 @@ def describe_exit(status: int) -> str:
 
 
 def run_service(main: Coroutine[Any, Any, None]) -> None:
-    """Runs `main`, then ends the process. SIGTERM and SIGINT cancel it: its cue to drain."""
+    """Runs `main`, then ends the process. SIGTERM and SIGINT cancel it, so that it drains."""
 
     async def run() -> None:
         task = asyncio.ensure_future(main)
@@ -99,7 +99,7 @@ def run_service(main: Coroutine[Any, Any, None]) -> None:
 
 @contextlib.contextmanager
 def exiting() -> Iterator[None]:
-    """Ends the process after the block, at once: an orderly exit would wait for a hung thread."""
+    """Ends the process after the block with os._exit, as a normal exit waits for hung threads."""
     status = 1
     try:
         yield

@@ -26,7 +26,7 @@ _LOADING_STALL_S = 300.0
 
 @dataclass(frozen=True)
 class Probes:
-    """Each takes a timeout in seconds."""
+    """How to check on a service: two probes that take a timeout, and the silence that is a hang."""
 
     is_live: Callable[[float], bool]
     is_ready: Callable[[float], bool]
@@ -34,7 +34,7 @@ class Probes:
 
 
 class _Run:
-    """One process, and a thread that probes it, since a frozen one makes its caller wait."""
+    """One start of a service: its process, and a thread for the probes, which may block."""
 
     def __init__(self, process: subprocess.Popen[bytes], probes: Probes) -> None:
         self.process = process
@@ -53,7 +53,7 @@ class _Run:
         return None
 
     def kill(self) -> None:
-        """The whole group, so that no rank outlives its service."""
+        """Kills the whole process group, so that no rank outlives its service."""
         self._ended.set()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
@@ -69,15 +69,17 @@ class _Run:
                 self._silent_s = 0
                 if not self.ready_since and self._probes.is_ready(timeout_s):
                     self.ready_since = began
-            else:  # capped, since it may be this process that was suspended
+            else:  # capped, in case the delay was this process being suspended
                 self._silent_s += _PROBE_EVERY_S + min(time.monotonic() - began, timeout_s)
 
 
 class Supervised:
+    """A service that is restarted when it exits or stops answering."""
+
     def __init__(
         self, name: str, start: Callable[[int], subprocess.Popen[bytes]], probes: Probes
     ) -> None:
-        """`start` is told how many processes came before."""
+        """`start` takes the number of restarts so far."""
         self._name, runs = name, itertools.count()
         self._start: Callable[[], _Run] = lambda: _Run(start(next(runs)), probes)
         self._run: _Run | None = self._start()

@@ -7,7 +7,7 @@ from chiasm.core.errors import FatalError
 
 
 def listen(host: str, port: int, option: str = "--port or --host") -> socket.socket:
-    """`host` may be unix:PATH."""
+    """A listening socket. `host` may be unix:PATH; `option` is the flag that an error names."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         if host.startswith("unix:"):
@@ -15,7 +15,7 @@ def listen(host: str, port: int, option: str = "--port or --host") -> socket.soc
             if path.is_socket():  # a killed service leaves its socket behind
                 path.unlink()
             return socket.create_server(str(path), family=socket.AF_UNIX, backlog=2048)
-        both = host == "::" and socket.has_dualstack_ipv6()  # as gRPC takes it
+        both = host == "::" and socket.has_dualstack_ipv6()  # gRPC reads "::" the same way
         return socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=both)
     except OSError as error:
         raise FatalError(
@@ -43,7 +43,7 @@ def free_port() -> int:
 
 
 def http_url(host: str, port: int) -> str:
-    """How this machine reaches a server that listens on `host`."""
+    """The URL by which this machine reaches a server that listens on `host`."""
     if host.startswith("unix:"):
         return host
     return "http://" + address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)

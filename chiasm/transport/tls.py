@@ -1,4 +1,4 @@
-"""Certificates, checked at start-up so that a wrong file is named before any client meets it."""
+"""Certificates, checked at start-up so that a wrong file is named before a client connects."""
 
 import ssl
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ from chiasm.core.errors import FatalError
 
 @dataclass(frozen=True)
 class Tls:
-    """PEM files. With an `authority`, peers must show a certificate that it has signed."""
+    """The PEM files of one side of a connection.
+
+    With an `authority`, peers must show a certificate that it has signed.
+    """
 
     cert: str
     key: str

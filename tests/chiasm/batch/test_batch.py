@@ -121,7 +121,7 @@ def test_every_kind_of_line(server, tmp_path, out):
         (3, user(picture(1), "What?"), 4),
         ("openai", user(picture(1), "Why?"), 2),
         ("messages", user(picture(0), "How?"), 4),
-        ("tags", user("Is ", picture(0), "like ", picture(1), "this?"), 4),
+        ("tags", user(picture(0), picture(1), "Is <IMAGE_TOKEN>like <IMAGE_TOKEN>this?"), 4),
         ("parts", user(picture(1), "Why?"), 4),
     ]:
         reply = server.chat([message], max_tokens=max_tokens)
