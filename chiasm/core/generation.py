@@ -81,6 +81,8 @@ class Generation(Struct, frozen=True):
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
+    """As `Logprobs` in common.proto."""
+
     logprob: float
     top_ids: list[int]
     top_logprobs: list[float]
@@ -102,6 +104,8 @@ class Prefill(Struct, frozen=True, array_like=True):
 
 
 class Token(Struct, frozen=True, array_like=True, gc=False):
+    """One token of an answer. The first has a `prefill`, and the last a `finish_reason`."""
+
     id: int
     finish_reason: FinishReason | None = None
     logprobs: Logprobs | None = None

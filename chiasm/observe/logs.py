@@ -26,7 +26,7 @@ def set_up_logging(title: str, options: CommonOptions) -> None:
 
 
 class _Formatter(logging.Formatter):
-    """A record's `facts`, given through `extra`, become fields."""
+    """Formats a record. Its `facts`, given through `extra`, become fields."""
 
     def __init__(self, process: str, as_json: bool) -> None:
         super().__init__()

@@ -29,7 +29,7 @@ class _Collector:
 
 
 class Metrics:
-    """Names get the prefix `chiasm_SERVICE_`. Every series exists from the start, at zero."""
+    """One service's registry. Names get the prefix `chiasm_SERVICE_`, and series start at zero."""
 
     def __init__(self, service: str) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -64,7 +64,7 @@ class Metrics:
 
     def watch_replicas(self, kind: str, replicas: Replicas[Any]) -> None:
         self.watch(f"{kind}_up", "Replicas that take its calls.", lambda: len(replicas.up()))
-        self.watch(f"{kind}_known", "Those and the ones down.", replicas.known)
+        self.watch(f"{kind}_known", "Replicas, up or down.", replicas.known)
         self.watch("retries_total", "Calls moved to another replica.", lambda: replicas.retries)
 
     async def render(self) -> bytes:
@@ -74,22 +74,25 @@ class Metrics:
 
 
 def _with_series(metric: _Kind, labels: Mapping[str, Iterable[str]]) -> _Kind:
-    """`rate` misses the first event of a series that appears with it."""
+    """Creates every series now: Prometheus's `rate` misses the event that creates one."""
     for values in itertools.product(*labels.values()) if labels else ():
         metric.labels(*values)
     return metric
 
 
 async def _fetch(address: str) -> str:
-    """Empty while that process is down."""
-    import httpx  # slow to import, and only a process with children needs it
+    """Another process's metrics page, or nothing while that process is down."""
+    import aiohttp  # slow to import, and only a process with children needs it
 
-    transport = httpx.AsyncHTTPTransport(uds=address.removeprefix("unix:"), verify=False)
+    connector = aiohttp.UnixConnector(address.removeprefix("unix:"))
     try:
-        async with httpx.AsyncClient(transport=transport, trust_env=False) as client:
-            reply = await client.get("http://localhost/metrics", timeout=_FETCH_TIMEOUT_S)
-            return reply.raise_for_status().text
-    except httpx.HTTPError as error:
+        async with (
+            asyncio.timeout(_FETCH_TIMEOUT_S),
+            aiohttp.ClientSession(connector=connector, raise_for_status=True) as session,
+            session.get("http://localhost/metrics") as reply,
+        ):
+            return await reply.text()
+    except (aiohttp.ClientError, TimeoutError) as error:
         log.debug("no metrics from %s: %r", address, error)
         return ""
 

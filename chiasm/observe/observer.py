@@ -31,6 +31,8 @@ Outcome = ChiasmError | Literal["ok", "cancelled"]
 
 
 class Observer:
+    """One service's metrics, tracer and readiness."""
+
     def __init__(self, service: str, tracer: "Tracer | None" = None) -> None:
         # Why this process takes no work. It never depends on another service.
         self.problem: Callable[[], str | None] = lambda: "still loading"
@@ -51,7 +53,7 @@ class Observer:
 
 
 class Call:
-    """`origin` is what this service's logs and onward calls carry."""
+    """One call to this service. Its logs and its calls to other services carry its `origin`."""
 
     def __init__(self, observer: Observer, name: str, origin: Origin) -> None:
         self.began = time.monotonic()

@@ -17,6 +17,8 @@ _is_trace_value = re.compile("[!-~]([ -~]{0,510}[!-~])?").fullmatch
 
 @dataclass(frozen=True)
 class Origin:
+    """A request's id, and the headers of its trace."""
+
     request_id: str
     trace: Mapping[str, str]
 

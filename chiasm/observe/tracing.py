@@ -18,6 +18,8 @@ _W3C = TraceContextTextMapPropagator()
 
 
 class Tracer:
+    """Starts one service's spans, and exports them over OTLP."""
+
     def __init__(self, service: str, endpoint: str) -> None:
         resource = Resource.create(
             {"service.name": f"chiasm-{service}", "service.version": __version__}
@@ -34,7 +36,7 @@ class Tracer:
 
 
 class CallSpan:
-    """Stages become child spans only at the end, so tracing adds nothing to a token's path."""
+    """A call's span. Its stages become child spans at the end, so that no token waits."""
 
     def __init__(self, tracer: trace.Tracer, name: str, origin: Origin) -> None:
         self._tracer = tracer

@@ -22,17 +22,19 @@ from chiasm.transport.tls import Tls
 log = logging.getLogger(__name__)
 
 PROBE_TIMEOUT_S = 10.0
-# Errors that another replica may not have. Attempts are few, in case the request is what kills.
+# Errors that another replica may not have. Attempts are few, since a request may be the cause.
 RETRYABLE = (Code.BACKEND_UNAVAILABLE, Code.OVERLOADED)
 _MAX_ATTEMPTS = 3
 _RESOLVE_EVERY_S = 2.0
 _PROBE_EVERY_S = 0.5
 _PROBE_DOWN_EVERY_S = 0.1
 # A call goes where its cache is, unless that replica has this many more calls than the idlest.
-_AFFINITY_SLACK = 4
+_MAX_IMBALANCE = 4
 
 
 class Described(Protocol):
+    """What a probe must learn of a replica."""
+
     @property
     def identity(self) -> Identity: ...
 
@@ -42,6 +44,8 @@ Info = TypeVar("Info", bound=Described)
 
 @dataclass(eq=False)
 class Replica(Generic[Info]):
+    """One instance of a service, as its callers see it."""
+
     address: str
     channel: grpc.aio.Channel
     # Set exactly while the replica takes work; `problem` says why it does not.
@@ -51,6 +55,7 @@ class Replica(Generic[Info]):
 
     @contextlib.contextmanager
     def loaded(self) -> Iterator[None]:
+        """Counts a call in its `load` while the block runs."""
         self.load += 1
         try:
             yield
@@ -59,7 +64,10 @@ class Replica(Generic[Info]):
 
 
 class Replicas(Generic[Info]):
-    """`targets` is a comma-separated list of HOST:PORT or unix:PATH. `run` keeps it current."""
+    """The pool of one service's replicas, which `run` keeps current.
+
+    `targets` is a comma-separated list of HOST:PORT or unix:PATH.
+    """
 
     def __init__(
         self,
@@ -101,7 +109,7 @@ class Replicas(Generic[Info]):
         if not candidates:
             message = self.problem() or f"No other {self._kind} can take this request."
             raise ChiasmError(Code.BACKEND_UNAVAILABLE, message)
-        limit = min(replica.load for replica in candidates) + _AFFINITY_SLACK
+        limit = min(replica.load for replica in candidates) + _MAX_IMBALANCE
         return max(
             (replica for replica in candidates if replica.load <= limit),
             key=lambda replica: hashlib.sha256(affinity + replica.address.encode()).digest(),

@@ -23,16 +23,16 @@ def llm(
     model: Model,
     common: CommonOptions,
     compute: ComputeOptions,
-    own: LlmOptions,
+    options: LlmOptions,
     nodes: NodeOptions,
-    beside: EncoderOptions,
+    encoder_options: EncoderOptions,
     listen: Listen = "127.0.0.1:23335",
     monitor: Monitor = None,
     encoder: Annotated[
         str | None, typer.Option(help="The encoders: HOST:PORT or unix:PATH, comma-separated.")
     ] = None,
     wait_for_encoder: Annotated[
-        bool, typer.Option(help="Size the KV cache once the encoders, on the same card, are ready.")
+        bool, typer.Option(help="Size the KV cache once the encoders, on the same GPU, are ready.")
     ] = False,
     encoders: Annotated[
         int,
@@ -43,8 +43,10 @@ def llm(
     set_up_process("chiasm-llm", common, one_heap=True)
     from chiasm_llm.service import Encoders, LlmSettings, serve  # --help need not wait for these
 
-    sources = Encoders(encoder, wait_for_encoder, encoders, beside)
-    run_service(serve(LlmSettings(model, listen, monitor, sources, common, compute, own, nodes)))
+    sources = Encoders(encoder, wait_for_encoder, encoders, encoder_options)
+    run_service(
+        serve(LlmSettings(model, listen, monitor, sources, common, compute, options, nodes))
+    )
 
 
 def main() -> None:

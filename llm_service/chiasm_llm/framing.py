@@ -13,6 +13,8 @@ def frame(message: object) -> bytes:
 
 
 class Deframer:
+    """Splits a byte stream into messages of one `kind`."""
+
     def __init__(self, kind: Any, max_bytes: int = 1 << 32) -> None:
         self._max_bytes = max_bytes
         self._decode = msgpack.Decoder(kind).decode

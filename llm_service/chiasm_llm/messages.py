@@ -74,6 +74,12 @@ class Arrived(_Message):
     float32: bytes | None = None
 
 
+class EncodersUp(_Message):
+    """How many encoders take calls now."""
+
+    count: int
+
+
 class Started(_Message):
     """The request's prefill has started, or started again after a preemption."""
 
@@ -151,5 +157,5 @@ class Failed(_Message):
     lost: bool = False
 
 
-ToRank = Start | Submit | Abort | Arrived
+ToRank = Start | Submit | Abort | Arrived | EncodersUp
 ToFront = Report | Ready | Beat | Failed

@@ -31,7 +31,7 @@ _CHECK_EVERY_S = 0.25
 
 @dataclass(frozen=True)
 class Encoders:
-    """Either others' `targets`, or a `count` of its own."""
+    """The encoders to use: running ones at `targets`, or a `count` for this service to start."""
 
     targets: str | None
     wait: bool
@@ -41,6 +41,8 @@ class Encoders:
 
 @dataclass(frozen=True)
 class LlmSettings:
+    """The command line of `chiasm-llm`."""
+
     model: str
     listen: str
     monitor: str | None
@@ -62,14 +64,14 @@ async def serve(s: LlmSettings) -> None:
         if s.nodes.node_rank == 0:
             await _lead(s, checkpoint, config, observer)
         else:
-            join = await _credentials(s, checkpoint)
+            join = await _join_message(s, checkpoint)
             # Ready before its group is, or a rolling upgrade would never get as far as node 0.
             observer.problem = lambda: None
             await follow(config, join)
 
 
-async def _credentials(s: LlmSettings, checkpoint: Checkpoint) -> Join:
-    """Downloads the weights, if need be."""
+async def _join_message(s: LlmSettings, checkpoint: Checkpoint) -> Join:
+    """What this node says of itself. It includes a digest of the weights, so it downloads them."""
     identity = await asyncio.to_thread(checkpoint.identity, weights=True)
     return Join(__version__, identity, s.llm.tp, s.nodes.nnodes, s.nodes.node_rank)
 
@@ -82,7 +84,7 @@ async def _lead(
     servicer = Servicer(server)
     observer.problem = lambda: server.problem
     await server.start()
-    join = await _credentials(s, checkpoint)
+    join = await _join_message(s, checkpoint)
     async with contextlib.AsyncExitStack() as stack:
         targets, wait, jobs = s.encoders.targets, s.encoders.wait, []
         if s.encoders.count and spec.vision:
@@ -121,4 +123,4 @@ async def _supervise(children: Children) -> None:
         try:
             await asyncio.shield(checking)
         finally:
-            await asyncio.wait([checking])  # or it might start one while the others are stopped
+            await asyncio.wait([checking])  # else it could restart one during shutdown

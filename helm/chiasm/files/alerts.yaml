@@ -47,10 +47,11 @@ groups:
         annotations:
           summary: One request in twenty waits over 10 s in the queue. Add LLM replicas.
 
+      # An LLM replica asks for about four photos at a time, so no more than that can wait.
       - alert: ChiasmEncodersBehind
         expr: >-
           avg by (namespace, app_kubernetes_io_instance)
-          (avg_over_time(chiasm_encoder_tiles_waiting{$scope}[5m])) > 64
+          (avg_over_time(chiasm_encoder_tiles_waiting{$scope}[5m])) > 24
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -80,3 +81,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A replica has taken no work for an hour. Its callers' logs say why.
+
+      - alert: ChiasmSlowKernels
+        expr: >-
+          chiasm_llm_kernel_fallbacks{$scope} > 0 or chiasm_encoder_kernel_fallbacks{$scope} > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pod }} serves with slow reference ops. /v1/models names them, and why."

@@ -29,6 +29,9 @@ class Fetcher:
     def encoder_problem(self) -> str | None:
         return self._encoders.replicas.problem() if self._encoders else _NO_ENCODER
 
+    def encoders_up(self) -> int:
+        return len(self._encoders.replicas.up()) if self._encoders else 0
+
     def kernel_fallbacks(self) -> dict[str, str]:
         """Those of all encoders that are up."""
         infos = [info for _, info in self._encoders.replicas.up()] if self._encoders else []

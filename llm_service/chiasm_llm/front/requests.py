@@ -20,7 +20,17 @@ from chiasm.options import CommonOptions, LlmOptions
 from chiasm_llm.front.fetcher import Fetcher
 from chiasm_llm.front.intake import CheckedImage
 from chiasm_llm.front.timeline import Timeline
-from chiasm_llm.messages import Abort, Fetch, Load, Refused, Report, Started, Submit, ToRank
+from chiasm_llm.messages import (
+    Abort,
+    EncodersUp,
+    Fetch,
+    Load,
+    Refused,
+    Report,
+    Started,
+    Submit,
+    ToRank,
+)
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +94,7 @@ class Requests:
         # Clients' requests, the oldest first.
         self._of_tenant: dict[str, dict[OpenRequest, None]] = {}
         self._held_bytes = 0
+        self._encoders_up = 1
         self._ids = itertools.count()
 
     def __len__(self) -> int:
@@ -157,6 +168,9 @@ class Requests:
         if request.id in self._open:
             request.images, request.prompt_tokens = images, submit.prompt_tokens
             request.timeline.submitted = time.monotonic()
+            if images and (count := self.fetcher.encoders_up()) != self._encoders_up:
+                self._encoders_up = count
+                self._send(EncodersUp(count))
             self._send(submit)
 
     def cancel(self, request: OpenRequest) -> None:

@@ -34,7 +34,7 @@ _STOP_S = 2.0
 
 
 async def follow(config: RankConfig, join: Join) -> None:
-    """Raises when the group ends, unless this node was told to stop. So all of it is restarted."""
+    """Raises when the group ends, so that this node restarts too, unless it was told to stop."""
     peer, welcome = await _join(config, join)
 
     def relay(rank: int, message: ToFront) -> None:
@@ -50,7 +50,7 @@ async def follow(config: RankConfig, join: Join) -> None:
     ranks = LocalRanks(relay)
     try:
         await ranks.start(config, gloo_variables(peer.own_host))
-        working = asyncio.ensure_future(first_to_end(ranks.run(), _obey(peer, ranks, join)))
+        working = asyncio.ensure_future(first_to_end(ranks.run(), _await_stop(peer, ranks, join)))
         try:
             await asyncio.shield(working)
         except asyncio.CancelledError:
@@ -63,7 +63,7 @@ async def follow(config: RankConfig, join: Join) -> None:
         peer.close()
 
 
-async def _obey(peer: Peer, ranks: LocalRanks, join: Join) -> None:
+async def _await_stop(peer: Peer, ranks: LocalRanks, join: Join) -> None:
     try:
         stop = await peer.receive()
     except PeerLostError as error:

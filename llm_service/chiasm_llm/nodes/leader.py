@@ -27,19 +27,21 @@ from chiasm_llm.nodes.watchdog import Watchdog
 
 _CHECK_EVERY_S = 0.25
 # After the first failure, the time in which its cause may still be reported.
-_BLAME_S = 0.4
+_AWAIT_CAUSE_S = 0.4
 
 
 class Leader:
+    """Node 0's view of all ranks: its own processes, and its links to the other nodes."""
+
     _watchdog: Watchdog
 
     def __init__(self, config: RankConfig) -> None:
         loop = asyncio.get_running_loop()
         self.ready: asyncio.Future[Ready] = loop.create_future()
-        # Names a node that was told to stop, and waits for the requests to finish.
+        # The name of a node that was told to stop. That node waits until the replica has drained.
         self.leaving: asyncio.Future[str] = loop.create_future()
         self.on_report: Callable[[Report], None] = lambda report: None
-        self.local = LocalRanks(self._hear)
+        self.local = LocalRanks(self._on_message)
         self._config = config
         self._peers: dict[int, Peer] = {}
         self._failures: list[Failed] = []
@@ -70,18 +72,18 @@ class Leader:
     async def run(self) -> None:
         """Raises, naming the rank, when one fails, dies or hangs."""
         listeners = [self._listen(node, peer) for node, peer in self._peers.items()]
-        await first_to_end(self.local.run(), self._watch(), self._blame(), *listeners)
+        await first_to_end(self.local.run(), self._watch(), self._raise_first_cause(), *listeners)
 
     async def end(self, reason: str) -> None:
         for peer in self._peers.values():
             peer.send(Stop(reason, self._stalled))
         await self.local.end()
 
-    def _hear(self, rank: int, message: ToFront) -> None:
+    def _on_message(self, rank: int, message: ToFront) -> None:
         if isinstance(message, Report):
             self.on_report(message)
         elif isinstance(message, Beat):
-            self._watchdog.hear(rank, message, time.monotonic())
+            self._watchdog.record(rank, message, time.monotonic())
         elif isinstance(message, Ready):
             self._watchdog.loading = False
             self.ready.set_result(message)
@@ -95,27 +97,27 @@ class Leader:
         try:
             while True:
                 if isinstance(message := await peer.receive(), FromRank):
-                    self._hear(message.rank, message.message)
+                    self._on_message(message.rank, message.message)
                 else:
                     with contextlib.suppress(asyncio.InvalidStateError):
                         self.leaving.set_result(name)
         except PeerLostError as error:
-            self._hear(node * each, Failed(f"{name} was lost: {error}.", lost=True))
+            self._on_message(node * each, Failed(f"{name} was lost: {error}.", lost=True))
         await asyncio.Future()
 
-    async def _blame(self) -> None:
+    async def _raise_first_cause(self) -> None:
         """A rank that was lost is the cause; the others only report that they miss it."""
         await self._failed.wait()
-        await asyncio.sleep(_BLAME_S)
+        await asyncio.sleep(_AWAIT_CAUSE_S)
         raise FatalError(max(self._failures, key=lambda failure: failure.lost).message)
 
     async def _watch(self) -> None:
-        strikes = 0
-        # Two in a row: if this process was paused, the first comes before it has read the beats.
-        while strikes < 2:
+        in_a_row = 0
+        # Twice: if this process was paused, the first check comes before it reads the heartbeats.
+        while in_a_row < 2:
             await asyncio.sleep(_CHECK_EVERY_S)
             verdict = self._watchdog.verdict(time.monotonic())
-            strikes = strikes + 1 if verdict else 0
+            in_a_row = in_a_row + 1 if verdict else 0
         self._stalled = True
         await self.local.dump_stacks()
         raise FatalError(verdict)

@@ -19,9 +19,11 @@ _REAP_S = 0.2
 
 
 class LocalRanks:
-    def __init__(self, hear: Callable[[int, ToFront], None]) -> None:
-        """`hear` gets each rank's messages, and a `Failed` when the rank ends."""
-        self._hear = hear
+    """Starts this node's ranks, carries their messages, and ends them."""
+
+    def __init__(self, on_message: Callable[[int, ToFront], None]) -> None:
+        """`on_message` gets each rank's messages, and a `Failed` when the rank ends."""
+        self._on_message = on_message
         self._processes: list[subprocess.Popen[bytes]] = []
         self._writers: list[asyncio.StreamWriter] = []
         self._listeners: list[asyncio.Task[None]] = []
@@ -49,7 +51,7 @@ class LocalRanks:
             self._writers[0].write(frame(message))
 
     async def run(self) -> None:
-        """Ends only by raising what `hear` has raised."""
+        """Ends only by raising what `on_message` has raised."""
         await asyncio.gather(*self._listeners)
         await asyncio.Future()
 
@@ -76,9 +78,9 @@ class LocalRanks:
         with contextlib.suppress(ConnectionError):
             while data := await reader.read(1 << 20):
                 for message in deframer.feed(data):
-                    self._hear(rank, message)
+                    self._on_message(rank, message)
         await asyncio.sleep(_REAP_S)
         if (status := process.poll()) is not None and status < 0:
-            self._hear(rank, Failed(f"Rank {rank} {describe_exit(status)}.", lost=True))
+            self._on_message(rank, Failed(f"Rank {rank} {describe_exit(status)}.", lost=True))
         else:
-            self._hear(rank, Failed(f"Rank {rank} closed its link."))
+            self._on_message(rank, Failed(f"Rank {rank} closed its link."))

@@ -24,7 +24,7 @@ class _Message(Struct, tag=True):
 
 
 class Join(_Message):
-    """It and `Refusal` must stay readable by every version, since an upgrade mixes them."""
+    """A node's first message. It and `Refusal` must stay readable by every version."""
 
     version: str
     identity: Identity
@@ -34,11 +34,13 @@ class Join(_Message):
 
 
 class Refusal(_Message):
+    """Node 0's answer to a node that does not match it."""
+
     reason: str
 
 
 class Welcome(_Message):
-    """Every node has joined. The ranks all run with node 0's options, and meet at its store."""
+    """Every node has joined. The ranks run with node 0's options, and connect to its store."""
 
     compute: ComputeOptions
     llm: LlmOptions
@@ -46,6 +48,8 @@ class Welcome(_Message):
 
 
 class FromRank(_Message):
+    """A rank's message, which its node relays to node 0."""
+
     rank: int
     message: Beat | Failed
 
@@ -55,6 +59,8 @@ class Leaving(_Message):
 
 
 class Stop(_Message):
+    """Node 0 is ending the group."""
+
     reason: str
     dump_stacks: bool
 
@@ -67,11 +73,11 @@ Message = Join | Refusal | Welcome | FromRank | Leaving | Stop
 
 
 class PeerLostError(Exception):
-    """Its text completes "node N was lost: ..."."""
+    """The other node is gone. The text completes "node N was lost: ..."."""
 
 
 class Peer:
-    """Both ends ping, so that a host that vanishes without closing is noticed too."""
+    """A connection to another node. Both ends ping, to notice a host that just vanishes."""
 
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, timeout_s: float

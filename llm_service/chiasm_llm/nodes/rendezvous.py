@@ -16,15 +16,18 @@ _RETRY_S = 0.5
 
 
 class NodeRendezvous:
-    """A node that does not match is turned away, but ends nothing: an upgrade may soon mend it."""
+    """Accepts the other nodes' connections until all have joined.
+
+    A node that does not match is refused, and the wait goes on: an upgrade may soon replace it.
+    """
 
     def __init__(self, own: Join, options: NodeOptions, stall_timeout_s: float) -> None:
         self._own = own
         self._options = options
         self._stall_timeout_s = stall_timeout_s
         self._peers: dict[int, Peer] = {}
-        self._greetings: set[asyncio.Task[None]] = set()
-        self._whole = asyncio.Event()
+        self._handshakes: set[asyncio.Task[None]] = set()
+        self._joined = asyncio.Event()
         self._obstacles: list[str] = []
 
     async def wait(self) -> dict[int, Peer]:
@@ -34,8 +37,8 @@ class NodeRendezvous:
                 server = await asyncio.start_server(self._accept, sock=await self._listen())
                 try:
                     while len(self._peers) < self._own.nnodes - 1:
-                        self._whole.clear()
-                        await self._whole.wait()
+                        self._joined.clear()
+                        await self._joined.wait()
                 finally:
                     server.close()
         except TimeoutError:
@@ -46,10 +49,10 @@ class NodeRendezvous:
                 + " ".join(self._obstacles[-1:])
             ) from None
         finally:
-            for greeting in self._greetings:
-                greeting.cancel()
+            for handshake in self._handshakes:
+                handshake.cancel()
         peers = dict(self._peers)
-        await asyncio.gather(*self._greetings, return_exceptions=True)
+        await asyncio.gather(*self._handshakes, return_exceptions=True)
         return peers
 
     async def _listen(self) -> socket.socket:
@@ -74,11 +77,13 @@ class NodeRendezvous:
         if writer.get_extra_info("peername") is None:  # it has already left
             writer.close()
             return
-        greeting = asyncio.ensure_future(self._greet(Peer(reader, writer, self._stall_timeout_s)))
-        self._greetings.add(greeting)
-        greeting.add_done_callback(self._greetings.discard)
+        handshake = asyncio.ensure_future(
+            self._handshake(Peer(reader, writer, self._stall_timeout_s))
+        )
+        self._handshakes.add(handshake)
+        handshake.add_done_callback(self._handshakes.discard)
 
-    async def _greet(self, peer: Peer) -> None:
+    async def _handshake(self, peer: Peer) -> None:
         """Admits the peer and watches it, until it leaves or `wait` takes it over."""
         node = None
         try:
@@ -90,7 +95,7 @@ class NodeRendezvous:
                 return
             node, self._peers[join.node_rank] = join.node_rank, peer
             log.info("%s has joined from %s", self._name(node), peer.host)
-            self._whole.set()
+            self._joined.set()
             await peer.receive()  # it has nothing more to say before its welcome
             raise PeerLostError("it broke the protocol")
         except PeerLostError as error:

@@ -3,11 +3,14 @@
 from chiasm_llm.messages import Beat
 
 # While loading, a native call may hold the GIL, and with it the heartbeat, for a long time.
-_LOADING_PATIENCE_S = 300.0
+_LOADING_TIMEOUT_S = 300.0
 
 
 class Watchdog:
-    """One frozen rank blocks the rest in a collective, where their heartbeats go on."""
+    """Tracks each rank's heartbeat and progress.
+
+    One frozen rank blocks the rest in a collective, where their heartbeats go on.
+    """
 
     def __init__(self, ranks: int, stall_timeout_s: float, now: float) -> None:
         self.loading = True
@@ -16,7 +19,7 @@ class Watchdog:
         self._heard = [now] * ranks
         self._progressed = now
 
-    def hear(self, rank: int, beat: Beat, now: float) -> None:
+    def record(self, rank: int, beat: Beat, now: float) -> None:
         if beat.progress != self._beats[rank].progress or not self._beats[0].busy:
             self._progressed = now
         self._beats[rank], self._heard[rank] = beat, now
@@ -27,7 +30,7 @@ class Watchdog:
         quietest = min(ranks, key=self._heard.__getitem__)
         silence_s = now - self._heard[quietest]
         if self.loading:
-            stuck = silence_s > max(self._timeout_s, _LOADING_PATIENCE_S)
+            stuck = silence_s > max(self._timeout_s, _LOADING_TIMEOUT_S)
         else:
             stuck = max(silence_s, now - self._progressed) > self._timeout_s
         if not stuck:

@@ -20,9 +20,8 @@ def main() -> None:
     link = Link(config.link_fd)
     with exiting():
         try:
-            from chiasm_llm.rank.startup import (
-                run_rank,  # after `set_up_process`, which sets up OpenMP
-            )
+            # It imports torch, which must come after `set_up_process` has set up OpenMP.
+            from chiasm_llm.rank.startup import run_rank
 
             run_rank(config, link)
         except FatalError as error:

@@ -7,7 +7,7 @@ import msgspec
 from torch import Tensor
 
 from chiasm.core.generation import Token
-from chiasm_llm.messages import Abort, Arrived, Load, Report, Submit
+from chiasm_llm.messages import Abort, Arrived, EncodersUp, Load, Report, Submit
 from chiasm_llm.rank.distributed.group import Group
 from chiasm_llm.rank.features import FeatureReader
 from chiasm_llm.rank.link import Link
@@ -106,6 +106,8 @@ class Engine:
                 self._scheduler.abort(message.request)
             elif isinstance(message, Arrived):
                 self._scheduler.arrived(message.ticket, message.float32)
+            elif isinstance(message, EncodersUp):
+                self._scheduler.set_encoders(message.count)
         if heard or messages:
             self._report([])
         return bool(messages)
@@ -123,5 +125,6 @@ class Engine:
 
 
 def follow(runner: ModelRunner, group: Group) -> NoReturn:
+    """The loop of every rank but 0: it runs whatever plan rank 0 sends."""
     while True:
         runner.share_draws(len(runner.forward(group.receive_plan())))

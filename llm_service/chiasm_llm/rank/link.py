@@ -13,7 +13,10 @@ _BEAT_EVERY_S = 0.25
 
 
 class Link:
-    """The heartbeat has a thread of its own, so it goes on while the rank waits in a collective."""
+    """A rank's socket to the front.
+
+    The heartbeat has a thread of its own, so it goes on while the rank waits in a collective.
+    """
 
     def __init__(self, descriptor: int) -> None:
         # Whether the rank has work that should be making progress.
@@ -26,6 +29,7 @@ class Link:
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def advance(self) -> None:
+        """Counts progress, for the watchdog."""
         self._progress += 1
 
     def send(self, message: ToFront) -> None:

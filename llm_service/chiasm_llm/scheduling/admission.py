@@ -18,6 +18,7 @@ class Admission:
 
     def __init__(self, budget: Budget, cache: CacheManager, pages: PagePool) -> None:
         self.prefill_queue = FairQueue()
+        self.encoders = 1
         self._picture_queue = FairQueue()
         self._budget = budget
         self._cache = cache
@@ -95,12 +96,14 @@ class Admission:
             min(1, max(1 / budget.prefills, (other.known - other.computed) / budget.tokens))
             for other in fetching
         )
-        if steps < budget.lookahead_steps:
+        # Each further encoder has one picture in its tower, and is decoding the next.
+        most = budget.lookahead_steps + 2 * max(0, self.encoders - 1)
+        if steps < most:
             return True
         # Another tenant's request, or a more urgent one, does not wait for those to start.
         peers = (other for other in fetching if other.tenant == sequence.tenant)
         is_foremost = all(sequence.priority < other.priority for other in peers)
-        return is_foremost and steps < 2 * budget.lookahead_steps
+        return is_foremost and steps < 2 * most
 
     def _follow(self, sequence: SequenceState, hit: Hit) -> bool:
         """Finds the leader that will cache the most of this prompt, and waits for it."""

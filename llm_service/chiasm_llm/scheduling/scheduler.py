@@ -70,6 +70,9 @@ class Scheduler:
     def arrived(self, ticket: int, float32: bytes | None) -> None:
         self._pages.arrived(ticket, float32)
 
+    def set_encoders(self, count: int) -> None:
+        self._admission.encoders = count
+
     def has_news(self) -> bool:
         """Whether the last plan has moved a request or used up rows, so that `admit` has work."""
         return self._has_news

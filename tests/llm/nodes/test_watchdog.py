@@ -7,7 +7,7 @@ def verdict_after(seconds, beats_at):
     watchdog.loading = False
     for now in range(seconds + 1):
         for rank, beat in beats_at(now).items():
-            watchdog.hear(rank, beat, now)
+            watchdog.record(rank, beat, now)
     return watchdog.verdict(seconds)
 
 

@@ -31,13 +31,15 @@ def test_a_request_waits_until_a_step_has_room_for_it():
     world.run()
 
 
-def test_the_encoder_works_ahead_of_prefill_but_not_far():
+@pytest.mark.parametrize("encoders, ahead", [(1, 4), (2, 6)])
+def test_the_encoders_work_ahead_of_prefill_but_not_far(encoders, ahead):
     world = World(blocks=2000, pages=128, limits=budget(requests=256, lookahead_steps=4))
-    jobs = [world.add([(picture, 31), 1], 1) for picture in range(30)]
+    world.scheduler.set_encoders(encoders)
+    jobs = [world.add([(picture, 31), 1], 1) for picture in range(32)]
     for _ in range(25):
         run_steps(world, 1)
         assert world.launched and world.launched[0].chunks[0].count == 32
-        assert sum(job.fetches and job.started is None for job in jobs) == 4
+        assert sum(job.fetches and job.started is None for job in jobs) == ahead
     world.run()
 
 

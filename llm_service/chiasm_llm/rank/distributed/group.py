@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +17,8 @@ _FOREVER = timedelta(days=3650)
 
 
 class Group:
+    """The tensor-parallel ranks of one replica."""
+
     def __init__(self, rank: int, devices: list[str], rendezvous: Any, nodes: int = 1) -> None:
         """`devices` are those of this node's ranks. `rendezvous` is a file's URL, or a store."""
         self.rank = rank
@@ -25,7 +26,7 @@ class Group:
         if self.size == 1:
             return
         device = torch.device(devices[rank % len(devices)])
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         if device.type == "cuda" and len(set(devices)) < len(devices):
             log.warning("ranks share a GPU: answers are right, but far slower than with --tp 1")
             # NCCL refuses two ranks on one device unless they seem to be on different hosts.
@@ -40,6 +41,7 @@ class Group:
         self._host: Any = dist.new_group(backend="gloo", timeout=_FOREVER)
 
     def sum(self, tensor: Tensor) -> Tensor:
+        """An all-reduce, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -54,11 +56,12 @@ class Group:
         return torch.cat([p[:, :width] for p, width in zip(parts, widths, strict=True)], 1)
 
     def copy_from_first(self, tensor: Tensor) -> None:
+        """Overwrites the tensor with that of rank 0."""
         if self.size > 1:
             dist.broadcast(tensor, 0)
 
     def least(self, value: int) -> int:
-        """Also a barrier."""
+        """The least of the ranks' values. It also serves as a barrier."""
         tensor = torch.tensor(value)
         if self.size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MIN, self._host)
