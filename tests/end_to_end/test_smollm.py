@@ -1,4 +1,4 @@
-"""A text-only model, on real weights."""
+"""A text-only model with real weights, on one rank. test_smolvlm.py runs its decoder on two."""
 
 import pytest
 import torch
@@ -27,10 +27,9 @@ def expected():
     return tokenizer.decode(ids[prompt_tokens:], skip_special_tokens=True), prompt_tokens, len(ids)
 
 
-@pytest.mark.parametrize("tp", [1, 2])
-def test_greedy_answer_is_transformers(expected, tp):
+def test_greedy_answer_is_transformers(expected):
     text, prompt_tokens, total_tokens = expected
-    with serving(MODEL, *CPU_FLOAT32, f"--tp={tp}") as server:
+    with serving(MODEL, *CPU_FLOAT32) as server:
         reply = server.chat(MESSAGES, max_tokens=60, extra_body={"ignore_eos": False})
     assert "Paris" in text
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (text, "stop")

@@ -1,4 +1,4 @@
-"""Real weights and a real photograph."""
+"""Real weights and a real photograph, on two ranks that split the heads unevenly."""
 
 import pytest
 import skimage.data
@@ -27,10 +27,9 @@ def expected():
     return messages, text, prompt_tokens, len(ids)
 
 
-@pytest.mark.parametrize("tp", [1, 2])
-def test_greedy_answer_is_transformers(expected, tp):
+def test_greedy_answer_is_transformers(expected):
     messages, text, prompt_tokens, total_tokens = expected
-    with serving(MODEL, *CPU_FLOAT32, f"--tp={tp}") as server:
+    with serving(MODEL, *CPU_FLOAT32, "--tp=2") as server:
         reply = server.chat(messages, max_tokens=24, extra_body={"ignore_eos": False})
     assert "cat" in text.lower()
     assert reply.choices[0].message.content == text

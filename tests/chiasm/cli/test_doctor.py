@@ -4,6 +4,8 @@ import sys
 import pytest
 
 from chiasm import __version__
+from chiasm.cli import doctor
+from chiasm.options import ComputeOptions, EncoderOptions, LlmOptions
 from tests.support.crafting import crafted
 
 
@@ -35,9 +37,13 @@ def test_the_report(tiny, options, facts):
         assert fact in report
 
 
-def test_a_model_that_does_not_fit(tiny, tmp_path):
+def test_a_model_that_does_not_fit(tiny, tmp_path, monkeypatch, capsys):
     with crafted(tiny, tmp_path / "huge") as (_, config):
         config["text_config"]["intermediate_size"] = 1 << 32
-    status, report = run("chiasm", "check_env", tmp_path / "huge", "--device=cpu")
-    assert status == 1
+    # Each check is a process that imports torch, and the test above has run the others.
+    check = doctor._check
+    monkeypatch.setattr(doctor, "_check", lambda *a: check(*a) if a[0] == "fit" else (True, ""))
+    options = ComputeOptions(device="cpu"), LlmOptions(), EncoderOptions()
+    assert not doctor.examine(str(tmp_path / "huge"), *options)
+    report = capsys.readouterr().out
     assert "GiB short" in report and "does not fit. Raise --tp" in report

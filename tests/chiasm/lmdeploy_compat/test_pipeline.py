@@ -114,8 +114,8 @@ def test_a_response(pipe, server):
 def test_generation_settings_reach_the_model(pipe):
     plain = pipe("Hi", SHORT)
     first, word = plain.token_ids[0], pipe("Hi", max_new_tokens=1).text
-    drawn = replace(SHORT, top_k=40, temperature=2, random_seed=0)
-    stop_word, stop_id, held, bad_word, bad_id, *draws = pipe(
+    sampled = replace(SHORT, top_k=40, temperature=2, random_seed=0)
+    stop_word, stop_id, held, bad_word, bad_id, *samples = pipe(
         ["Hi"] * 8,
         [
             replace(SHORT, stop_words=[word]),
@@ -123,13 +123,13 @@ def test_generation_settings_reach_the_model(pipe):
             replace(SHORT, stop_token_ids=[first], min_new_tokens=3),
             replace(SHORT, bad_words=[word]),
             replace(SHORT, bad_token_ids=[first]),
-            *(drawn, drawn, replace(drawn, random_seed=1)),
+            *(sampled, sampled, replace(sampled, random_seed=1)),
         ],
     )
     assert [(r.text, r.finish_reason) for r in (stop_word, stop_id)] == [("", "stop")] * 2
     assert held.generate_token_len >= 3
     assert first not in bad_word.token_ids + bad_id.token_ids and bad_word.text and bad_id.text
-    assert draws[0].token_ids == draws[1].token_ids != draws[2].token_ids
+    assert samples[0].token_ids == samples[1].token_ids != samples[2].token_ids
 
 
 def test_bad_items_fail_alone(pipe, expected):
@@ -146,13 +146,13 @@ def test_bad_items_fail_alone(pipe, expected):
 
 def test_streams_and_threads(pipe):
     given, config = ["Hi", ("What?", picture(1))], replace(SHORT, max_new_tokens=40, logprobs=1)
-    pieces = list(pipe.stream_infer(given, gen_config=config))
+    parts = list(pipe.stream_infer(given, gen_config=config))
     with ThreadPoolExecutor() as threads:
         wholes = list(threads.map(lambda prompt: pipe(prompt, config), given))
     for index, whole in enumerate(wholes):
-        own = [piece for piece in pieces if piece.index == index]
-        assert [piece.finish_reason for piece in own] == [None] * (len(own) - 1) + ["length"]
-        assert {piece.input_token_len for piece in own} == {whole.input_token_len}
+        own = [part for part in parts if part.index == index]
+        assert [part.finish_reason for part in own] == [None] * (len(own) - 1) + ["length"]
+        assert {part.input_token_len for part in own} == {whole.input_token_len}
         found = joined(own)
         assert (found.text, found.token_ids, len(found.logprobs)) == (
             whole.text,
@@ -173,8 +173,8 @@ def test_chat(pipe, expected):
     turns = [user(picture(1), "What?"), {"role": "assistant", "content": session.response.text}]
     assert session.response.text == expected(turns[0])
     assert pipe.chat(("?", b"junk"), session=session).response.finish_reason == "error"
-    pieces = list(pipe.chat("More", session, SHORT, stream_response=True))
-    assert "".join(piece.text for piece in pieces) == expected(*turns, user("More"))
+    parts = list(pipe.chat("More", session, SHORT, stream_response=True))
+    assert "".join(part.text for part in parts) == expected(*turns, user("More"))
     assert session.history[1:] == [("More", session.response.text)]
 
 
@@ -214,8 +214,8 @@ def bodies(*prompts):
 def test_a_broken_stream_goes_on_without_a_gap_or_a_repeat():
     with Fake() as fake:
         asked = bodies("steady on", "fickle", "think hard")
-        pieces = list(responses(Gateway(fake.url, 60), 4, Streamed, asked))
-    steady, fickle, thinking = (joined([p for p in pieces if p.index == n]) for n in range(3))
+        parts = list(responses(Gateway(fake.url, 60), 4, Streamed, asked))
+    steady, fickle, thinking = (joined([p for p in parts if p.index == n]) for n in range(3))
     assert (thinking.reasoning_content, thinking.text) == ("think hard", "")
     assert (steady.text, bytes(steady.token_ids)) == ("steady on", b"steady on")
     assert (fickle.text, fickle.error_code) == ("fic", "backend_unavailable")
