@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
@@ -40,7 +41,7 @@ def check_build(device: torch.device) -> None:
     major, minor = torch.cuda.get_device_capability(device)
     ours = 10 * major + minor
     for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list())):
-        # Machine code runs on later cards of its generation, and PTX on every later card.
+        # Machine code runs on later GPUs of its generation, and PTX on every later GPU.
         if int(number) <= ours and (kind == "compute" or int(number) // 10 == major):
             return
     # Only the CUDA 12.6 builds have the V100, and PyTorch's plans end them with 2.14.
@@ -54,7 +55,7 @@ def check_build(device: torch.device) -> None:
 
 def choose_dtype(choice: str, device: torch.device) -> torch.dtype:
     if device.type == "cpu":
-        fast_bfloat16 = torch.cpu._is_avx512_bf16_supported()
+        fast_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16")
         automatic = torch.bfloat16 if fast_bfloat16 else torch.float32
     elif torch.cuda.get_device_capability(device) >= (8, 0):
         automatic = torch.bfloat16
@@ -68,6 +69,15 @@ def choose_dtype(choice: str, device: torch.device) -> torch.dtype:
             return automatic
     chosen: torch.dtype = automatic if choice == "auto" else getattr(torch, choice)
     return chosen
+
+
+def require_kernels(fallbacks: Mapping[str, str]) -> None:
+    """For --require-kernels. `fallbacks` has the reason why each failed kernel did."""
+    if reasons := "; ".join(f"{name}: {reason}" for name, reason in fallbacks.items()):
+        raise FatalError(
+            f"Kernels failed their start-up check ({reasons}). Run `chiasm doctor`, or drop "
+            "--require-kernels to serve with far slower PyTorch code."
+        )
 
 
 def free_bytes(device: torch.device) -> int:
@@ -85,7 +95,7 @@ def out_of_memory(what: str, device: torch.device, remedy: str) -> FatalError:
     free, total = torch.cuda.mem_get_info(device)
     ours = torch.cuda.memory_reserved(device)
     return FatalError(
-        f"{what} does not fit on {device}: it had taken {ours / 2**30:.1f} GiB of the card's "
+        f"{what} does not fit on {device}: it had taken {ours / 2**30:.1f} GiB of the GPU's "
         f"{total / 2**30:.1f}, and others hold {(total - free - ours) / 2**30:.1f}. {remedy}"
     )
 

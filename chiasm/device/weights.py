@@ -1,31 +1,26 @@
-"""Reads tensors, or slices of them, from a checkpoint's weight files."""
+"""Checks a checkpoint's tensors against its description, and reads them or slices of them."""
 
 import logging
-import pickle
 import time
-import zipfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from chiasm.core.errors import FatalError
+from chiasm.device.quantized import FLOATS, Matrix, Part, QuantizedFormat, find_format
+from chiasm.device.tensor_files import TensorFiles
 from chiasm.models import ModelSpec
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.shapes import stored_shapes
-from chiasm.models.tensors import Shape
 
 log = logging.getLogger(__name__)
 
-# Buffers that older transformers saved, and an alias of Phi-3-vision's embedding.
-_NOT_WEIGHTS = ("rotary_emb.inv_freq", "embeddings.position_ids", "embed_tokens.wte.weight")
-_PACKED = (".qweight", ".qzeros")
+_LORA_MARKS = (".lora_A.", ".lora_B.", ".lora_embedding_", ".base_layer.")
 
 
 class Weights:
-    """Refuses a checkpoint with a missing, unexpected or misshapen tensor."""
+    """A checkpoint's tensors. A missing, unexpected or misshapen one is refused at once."""
 
     def __init__(
         self, checkpoint: Checkpoint, spec: ModelSpec, device: torch.device, dtype: torch.dtype
@@ -34,52 +29,69 @@ class Weights:
         self.dtype = dtype
         self._model = checkpoint.name
         self._shapes = stored_shapes(spec)
-        self._stored: dict[str, tuple[Path, str]] = {}
-        self._path: Path | None = None
-        self._mapped: dict[str, Tensor] = {}
-        for path in checkpoint.fetch_weights():
-            for stored, tensor in self._file(path).items():
-                if not stored.endswith(_NOT_WEIGHTS):
-                    name = spec.canonical_name(stored)
-                    self._check(stored, tensor, self._shapes.get(name))
-                    self._stored[name] = (path, stored)
+        self._files = TensorFiles(checkpoint, spec)
+        self._formats: dict[str, QuantizedFormat] = {}
+        stored = self._files.tensors
+        if adapted := [name for name in stored if any(mark in name for mark in _LORA_MARKS)]:
+            raise FatalError(
+                f"{self._model} has LoRA tensors that are not merged into its weights, such as "
+                f"{min(adapted)}. Merge them with PEFT's merge_and_unload(), and save it again."
+            )
+        if spec.decoder.quantization:
+            formats = {
+                name: find_format(name, shape, stored) for name, shape in self._shapes.items()
+            }
+            self._formats = {name: found for name, found in formats.items() if found}
         optional = {spec.decoder.tensors["head"]} if spec.decoder.may_tie_head else set()
-        self._refuse("lacks", self._shapes.keys() - optional - self._stored.keys())
-        self._refuse("has unexpected", self._stored.keys() - self._shapes.keys())
+        plain = self._shapes.keys() - self._formats.keys()
+        self._refuse("lacks", plain - optional - stored.keys())
+        expected = {self._check(Part(n, [self._shapes[n]], FLOATS)) for n in plain & stored.keys()}
+        expected |= {
+            self._check(part) for found in self._formats.values() for part in found.parts()
+        }
+        self._refuse("has unexpected", stored.keys() - expected)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._stored
+        return name in self._files.tensors or name in self._formats
 
-    def read(self, name: str, *part: range) -> Tensor:
-        """The tensor on the device, cut to a range of each leading axis. Floats take the dtype."""
-        return self.read_as_stored(name, *part).to(self.dtype)
+    def is_quantized(self, name: str) -> bool:
+        return name in self._formats
+
+    def read(self, name: str, *part: range, dtype: torch.dtype | None = None) -> Tensor:
+        """The tensor on the device, cut to a range of each leading axis, and dequantised."""
+        if name not in self._formats:
+            return self.read_as_stored(name, *part).to(dtype or self.dtype)
+        matrix = self._formats[name].read(self.read_as_stored, *map(range, self._shapes[name]))
+        return matrix.dequantize()[_slices(part)].to(dtype or self.dtype, copy=True)
+
+    def read_matrix(self, name: str, outputs: range, inputs: range) -> Matrix:
+        """Leaves a quantised matrix so. Its `inputs` begin on a multiple of INPUT_ALIGNMENT."""
+        if name in self._formats:
+            return self._formats[name].read(self.read_as_stored, outputs, inputs)
+        return self.read(name, outputs, inputs)
 
     def read_as_stored(self, name: str, *part: range) -> Tensor:
-        path, stored = self._stored[name]
-        tensor = self._file(path)[stored].reshape(self._shapes[name])
-        tensor = tensor[tuple(slice(axis.start, axis.stop) for axis in part)]
+        tensor = self._files.view(name)
+        tensor = tensor.reshape(self._shapes.get(name, tensor.shape))[_slices(part)]
+        if tensor.ndim == 2 and tensor.stride(0) < tensor.stride(1):
+            return tensor.T.to(self.device, copy=True).T.contiguous()  # a GPU transposes far faster
         # The copy lets go of the file's mapping.
         return tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
 
-    def _file(self, path: Path) -> dict[str, Tensor]:
-        """Keeps one file mapped at a time, so that host memory stays near one shard."""
-        if path != self._path:
-            self._mapped = {}
-            self._path, self._mapped = path, _map(path)
-        return self._mapped
-
-    def _check(self, stored: str, tensor: Tensor, shape: Shape | None) -> None:
-        if shape is None:
-            return
+    def _check(self, part: Part) -> str:
+        """Returns the name."""
+        self._refuse("lacks", [] if part.name in self._files.tensors else [part.name])
+        stored = self._files.tensors[part.name]
         # Layouts differ in the axes of length one that they put in front.
-        if tensor.shape != (1,) * (tensor.ndim - len(shape)) + shape:
+        if not any(stored.shape == (1,) * (len(stored.shape) - len(s)) + s for s in part.shapes):
+            implied = " or ".join(str(list(shape)) for shape in part.shapes)
             raise FatalError(
-                f"In {self._model}, tensor {stored} has shape {list(tensor.shape)}, but "
-                f"config.json implies {list(shape)}."
+                f"In {self._model}, tensor {stored.name} has shape {list(stored.shape)}, but "
+                f"config.json implies {implied}."
             )
-        plain = tensor.is_floating_point() and tensor.itemsize > 1
-        if not (tensor.dtype == torch.int32 if stored.endswith(_PACKED) else plain):
-            raise FatalError(f"In {self._model}, tensor {stored} is {tensor.dtype}.")
+        if stored.dtype not in part.dtypes:
+            raise FatalError(f"In {self._model}, tensor {stored.name} is {stored.dtype}.")
+        return part.name
 
     def _refuse(self, verb: str, names: Iterable[str]) -> None:
         if listed := sorted(names):
@@ -90,27 +102,8 @@ class Weights:
             )
 
 
-def _map(path: Path) -> dict[str, Tensor]:
-    """A file's tensors, whose bytes are read only when they are used."""
-    try:
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        # Files from before torch 1.6 are not archives, and cannot be mapped.
-        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError:
-        content = None
-    except Exception as error:  # the unpickler raises whatever its input leads it to
-        raise FatalError(
-            f"{path} ({path.stat().st_size} bytes) is truncated or corrupt: {error}. "
-            "Delete it and download it again."
-        ) from None
-    if not isinstance(content, dict) or not all(map(torch.is_tensor, content.values())):
-        raise FatalError(
-            f"{path} is corrupt, or holds something other than named tensors, which Chiasm never "
-            "unpickles."
-        )
-    return {name: tensor.detach() for name, tensor in content.items()}
+def _slices(part: tuple[range, ...]) -> tuple[slice, ...]:
+    return tuple(slice(axis.start, axis.stop) for axis in part)
 
 
 def with_progress(layers: int, what: str) -> Iterator[int]:

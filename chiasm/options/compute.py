@@ -16,6 +16,8 @@ class DType(StrEnum):
 
 @dataclass(frozen=True)
 class ComputeOptions:
+    """The options that the LLM service and the encoder share."""
+
     device: Annotated[
         str,
         option("Compute", "auto, cpu, cuda, cuda:N (the first rank's), or one cuda:N per rank."),
@@ -30,3 +32,6 @@ class ComputeOptions:
         float,
         option("Compute", "Seconds without progress that count as a hang.", callback=positive),
     ] = 30.0
+    require_kernels: Annotated[
+        bool, option("Compute", "Exit if a GPU kernel fails its check, instead of serving slowly.")
+    ] = False

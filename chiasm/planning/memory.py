@@ -1,10 +1,12 @@
 """Plans what each rank's gpu holds. Pure arithmetic, so it needs neither a GPU nor weights."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from chiasm.models import DecoderSpec, ModelSpec
-from chiasm.models.shapes import AWQ_GROUP
+from chiasm.models.shapes import UNQUANTIZED_ROLES, layer_roles
+from chiasm.planning.cache import CacheLayout, cache_specs
 from chiasm.planning.encoder_memory import PROCESS_BYTES, encoder_bytes
 from chiasm.planning.sharding import Shard, shift_mlp, split_decoder
 
@@ -17,14 +19,20 @@ _STEP_TOKENS, _ANSWERS = 4096, 256
 
 @dataclass(frozen=True)
 class GpuPlan:
+    """What one rank's GPU holds."""
+
     shard: Shard
     weight_bytes: int
     working_bytes: int
     encoder_bytes: int
     # What is left after those three. Negative if they do not fit.
     spare_bytes: int
-    # This GPU's part of the KV cache for one token.
-    token_bytes: int
+    cache: CacheLayout
+
+    @property
+    def token_bytes(self) -> float:
+        """This GPU's part of the cache for one token."""
+        return self.cache.block_bytes / self.cache.block_tokens
 
     @property
     def room_tokens(self) -> float:
@@ -33,6 +41,8 @@ class GpuPlan:
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """Each rank's GPU, and the tokens that the cache then holds."""
+
     gpus: list[GpuPlan]
     # Zero if the model does not fit.
     cache_tokens: int
@@ -60,9 +70,10 @@ def plan_memory(
     itemsize: int = 2,
     fp8: bool = False,
     cache_share: float = 0.8,
+    block_tokens: int = 64,
 ) -> MemoryPlan:
     """`free_bytes` has an entry for each rank, and `encoders_beside` a rank for each encoder that
-    is yet to load on that rank's gpu. While the cache is short, the fullest GPU gives up MLP.
+    is yet to load on that rank's GPU. While the cache is short, the fullest GPU gives up MLP.
     """
     decoder, encoder = spec.decoder, encoder_bytes(spec, itemsize) if encoders_beside else 0
 
@@ -73,7 +84,9 @@ def plan_memory(
             encoders_beside.count(rank) * encoder,
         )
         spare = free_bytes[rank] - sum(taken)
-        return GpuPlan(shard, *taken, spare, token_bytes(decoder, shard, itemsize))
+        return GpuPlan(
+            shard, *taken, spare, CacheLayout(cache_specs(decoder, shard, itemsize), block_tokens)
+        )
 
     def room(gpus: list[GpuPlan]) -> list[float]:
         return [gpu.room_tokens for gpu in gpus]
@@ -91,21 +104,49 @@ def plan_memory(
 
 def weight_bytes(spec: DecoderSpec, shard: Shard, itemsize: int, *, fp8: bool = False) -> int:
     """Without the norms and biases. A tied head counts, since it may be stored all the same."""
-    matrix_itemsize = 0.5 + 4 / AWQ_GROUP if spec.awq else 1 if fp8 else itemsize
-    rows = 2 * (len(shard.heads) + len(shard.kv_heads)) * spec.head_size + 3 * len(shard.mlp)
-    layers = spec.layers * rows * matrix_itemsize
-    return int(spec.hidden * (layers + 2 * len(shard.vocab) * itemsize))
+    total, shares = 2.0 * len(shard.vocab) * spec.hidden * itemsize, _shares(spec, shard)
+    for layer in range(spec.layers):
+        for role, shape in layer_roles(spec, layer).items():
+            if role in shares:
+                size: float = itemsize
+                if role not in UNQUANTIZED_ROLES and spec.quantization:
+                    covered = spec.quantization.covers(spec.tensors[role].format(layer, 0))
+                    size = min(spec.quantization.itemsizes) if covered else itemsize
+                elif role not in UNQUANTIZED_ROLES and fp8:
+                    size = 1
+                total += shares[role] * math.prod(shape) * size
+    return int(total)
 
 
-def token_bytes(spec: DecoderSpec, shard: Shard, itemsize: int) -> int:
-    return 2 * spec.layers * len(shard.kv_heads) * spec.head_size * itemsize
+def _shares(spec: DecoderSpec, shard: Shard) -> dict[str, float]:
+    """How much of the matrix with each role a rank holds. Of an expert's, it holds many."""
+    heads, kv_heads = len(shard.heads), len(shard.kv_heads)
+    fused = (heads + 2 * kv_heads) / (spec.heads + 2 * spec.kv_heads)
+    shares = {
+        **dict.fromkeys(("q", "gated_q", "out"), heads / spec.heads),
+        **dict.fromkeys(("k", "v"), kv_heads / spec.kv_heads),
+        **dict.fromkeys(("qkv", "grouped_qkv"), fused),
+        **dict.fromkeys(("gate", "up", "gate_up", "down"), len(shard.mlp) / spec.mlp),
+        **dict.fromkeys(("expert_gate", "expert_up", "expert_down"), len(shard.experts)),
+        "router": 1,
+    }
+    if delta := spec.deltanet:
+        roles = "delta_qkv", "delta_z", "delta_b", "delta_a", "delta_out"
+        shares |= dict.fromkeys(roles, len(shard.value_heads) / delta.value_heads)
+    return shares
 
 
 def _working_bytes(spec: DecoderSpec, shard: Shard, itemsize: int) -> int:
     """Activations count twice: in the CUDA graphs' pool, and outside it."""
-    mlp = len(shard.mlp) * itemsize
-    step = _STEP_TOKENS * (3 * mlp + spec.hidden * (4 + 4 * itemsize))
-    unpacked = 2 * mlp * spec.hidden if spec.awq else 0
+    widest = 3 * len(shard.mlp)
+    if experts := spec.experts:
+        widest = max(widest, experts.per_token * (experts.width + spec.hidden))
+    if delta := spec.deltanet:  # the projection, and the chunked kernels' scratch
+        widest = max(widest, len(shard.value_heads) * (8 * delta.key_size + 5 * delta.value_size))
+    step = _STEP_TOKENS * (widest * itemsize + spec.hidden * (4 + 4 * itemsize))
+    # A large batch multiplies by a dequantised copy of 4-bit weights.
+    is_int4 = spec.quantization is not None and spec.quantization.has_int4
+    unpacked = 2 * len(shard.mlp) * spec.hidden * itemsize if is_int4 else 0
     return 2 * (step + unpacked + _ANSWERS * spec.vocab * 8) + PROCESS_BYTES
 
 

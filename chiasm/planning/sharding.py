@@ -6,35 +6,53 @@ from dataclasses import dataclass, replace
 from chiasm.core.errors import FatalError
 from chiasm.models import DecoderSpec
 
-# Matrix products run fastest on multiples of this, and it is the size of an AWQ group.
+# Matrix products run fastest on multiples of this, and it is the size of a quantised group.
 _ALIGNMENT = 128
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One rank's slice of the decoder."""
+
     heads: range
     kv_heads: range
     mlp: range
     vocab: range
+    # Of DeltaNet.
+    value_heads: range = range(0)
+    key_heads: range = range(0)
+    # Ranks hold whole experts, so no quantised block is ever cut, and the usual sum joins them.
+    experts: range = range(0)
 
 
 def split_decoder(spec: DecoderSpec, ranks: int) -> list[Shard]:
-    """Ranks take whole KV groups. With more ranks than groups, several share a copy of one."""
-    if ranks > spec.heads:
-        raise FatalError(f"--tp {ranks} is more than the model's {spec.heads} attention heads.")
-    group = spec.heads // spec.kv_heads
-    if ranks <= spec.kv_heads:
-        attention = [
-            (range(kv.start * group, kv.stop * group), kv) for kv in _split(spec.kv_heads, ranks)
-        ]
-    else:
-        attention = [
-            (range(kv * group + heads.start, kv * group + heads.stop), range(kv, kv + 1))
-            for kv, sharers in enumerate(_split(ranks, spec.kv_heads))
-            for heads in _split(group, len(sharers))
-        ]
+    delta, none = spec.deltanet, [range(0)] * ranks
+    attention = _split_heads(spec.heads, spec.kv_heads, ranks, "attention heads")
+    recurrent = list(zip(none, none, strict=True))
+    if delta:
+        recurrent = _split_heads(delta.value_heads, delta.key_heads, ranks, "DeltaNet heads")
+    if spec.experts and ranks > spec.experts.count:
+        raise FatalError(f"--tp {ranks} is more than the model's {spec.experts.count} experts.")
+    experts = _split(spec.experts.count, ranks) if spec.experts else none
     mlp, vocab = _split(spec.mlp, ranks, _ALIGNMENT), _split(spec.vocab, ranks, _ALIGNMENT)
-    return [Shard(*attention[rank], mlp[rank], vocab[rank]) for rank in range(ranks)]
+    return [
+        Shard(*attention[rank], mlp[rank], vocab[rank], *recurrent[rank], experts[rank])
+        for rank in range(ranks)
+    ]
+
+
+def _split_heads(heads: int, groups: int, ranks: int, what: str) -> list[tuple[range, range]]:
+    """Ranks take whole groups of heads. With more ranks than groups, several share one."""
+    if ranks > heads:
+        raise FatalError(f"--tp {ranks} is more than the model's {heads} {what}.")
+    size = heads // groups
+    if ranks <= groups:
+        return [(range(own.start * size, own.stop * size), own) for own in _split(groups, ranks)]
+    return [
+        (range(group * size + own.start, group * size + own.stop), range(group, group + 1))
+        for group, sharers in enumerate(_split(ranks, groups))
+        for own in _split(size, len(sharers))
+    ]
 
 
 def shift_mlp(shards: list[Shard], source: int, target: int) -> list[Shard]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from chiasm.device.weights import Weights, with_progress
 from chiasm.models import VisionSpec
-from chiasm_kernels import Kernels
+from chiasm_kernels import Kernels, make_linear
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -77,13 +76,11 @@ class _Reader:
         )
 
     def _linear(self, affine: Affine) -> Linear:
-        ops = self.kernels
-        return partial(ops.linear, weight=ops.prepack(affine.weight), bias=affine.bias)
+        return make_linear(self.kernels, affine.weight, affine.bias)
 
     def _activated(self, affine: Affine) -> Linear:
-        ops, activation = self.kernels, self.spec.activation
-        weight = ops.prepack(affine.weight)
-        return partial(ops.activated_linear, weight=weight, bias=affine.bias, activation=activation)
+        activation = self.spec.activation
+        return make_linear(self.kernels, affine.weight, affine.bias, activation=activation)
 
     def _joined(self, *roles: str) -> Affine:
         parts = [self.affine(role) for role in roles]

@@ -4,8 +4,24 @@
 for `cpu_ops`.
 """
 
-from chiasm_kernels.attention_metadata import BLOCK_TOKENS, AttentionMetadata
+from chiasm_kernels.attention_metadata import (
+    BLOCK_TOKENS,
+    AttentionMetadata,
+    most_varlen_tiles,
+    plan_varlen,
+)
+from chiasm_kernels.linear import Linear, make_linear
 from chiasm_kernels.probes import Probes
 from chiasm_kernels.selection import Kernels, select_kernels
 
-__all__ = ["BLOCK_TOKENS", "AttentionMetadata", "Kernels", "Probes", "select_kernels"]
+__all__ = [
+    "BLOCK_TOKENS",
+    "AttentionMetadata",
+    "Kernels",
+    "Linear",
+    "Probes",
+    "make_linear",
+    "most_varlen_tiles",
+    "plan_varlen",
+    "select_kernels",
+]

@@ -13,13 +13,16 @@ from torch import Tensor
 
 from chiasm_kernels import reference
 from chiasm_kernels.attention_metadata import BLOCK_TOKENS, AttentionMetadata
+from chiasm_kernels.recurrent import CHUNK_TOKENS, DeltaNetWeights, StateCache, StateMetadata
+from chiasm_kernels.reference.attention import gather_blocks
+from chiasm_kernels.reference.delta_net import delta_rule
 
-# Query tokens in one call. A mask hides the later ones from the earlier, but saves no work.
-_STRETCH_TOKENS = 256
+# SDPA computes masked scores too, so a long causal prefill goes in several calls.
+_QUERIES_AT_ONCE = 256
 
 
 def prepack(weight: Tensor) -> Tensor:
-    """oneDNN would make its blocks at every call, and MKL takes a few tokens faster by columns."""
+    """Lays a matrix out once, as oneDNN would at every call, or by columns as suits MKL."""
     if _mkl_is_faster(weight.dtype):
         return weight.T.contiguous().T
     prepacked: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
@@ -36,11 +39,11 @@ def _mkl_is_faster(dtype: torch.dtype) -> bool:
 
     On Intel's they match, and oneDNN's slow calls would add a third to the time per token.
     """
-    info = Path("/proc/cpuinfo")
-    return dtype == torch.float32 and info.exists() and "GenuineIntel" in info.read_text()
+    return dtype == torch.float32 and "GenuineIntel" in Path("/proc/cpuinfo").read_text()
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A private operator: torch has no public way to keep a weight prepacked."""
     out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return out
 
@@ -49,8 +52,8 @@ def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation:
     return reference.activate(linear(x, weight, bias), activation)
 
 
-def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return reference.silu_mul(linear(x, weight))
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return reference.silu_mul(linear(x, weight, bias))
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
@@ -67,18 +70,20 @@ def rope_and_store(
     values: Tensor,
     qk_norm: Tensor | None = None,
     eps: float = 0.0,
+    axes: Tensor | None = None,
 ) -> Tensor:
     _, kv_heads, _, size = keys.shape
-    heads, rows = qkv.shape[1] - 2 * kv_heads, _cache_rows(slots, kv_heads)
-    if rows is None or qk_norm is not None:
-        return reference.rope_and_store(qkv, positions, slots, angles, keys, values, qk_norm, eps)
+    heads, places = qkv.shape[1] - 2 * kv_heads, _cache_places(slots)
+    if places is None or qk_norm is not None or axes is not None or angles.shape[1] < size:
+        return reference.rope_and_store(
+            qkv, positions, slots, angles, keys, values, qk_norm, eps, axes
+        )
     cos, sin = _rotation(positions, angles)
     qk, v = qkv.split_with_sizes((heads + kv_heads, kv_heads), 1)
     qk = qk.float()
     qk = torch.addcmul(qk * cos, qk.roll(size // 2, -1), sin).to(qkv.dtype)
     q, k = qk.split_with_sizes((heads, kv_heads), 1)
-    keys.view(-1, size)[rows] = k
-    values.view(-1, size)[rows] = v
+    keys[places], values[places] = k, v
     return q
 
 
@@ -89,21 +94,19 @@ def _rotation(positions: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @lru_cache(maxsize=1)
-def _cache_rows(slots: Tensor, kv_heads: int) -> Tensor | None:
-    """[n, kv_heads] rows of a cache seen as [rows, head_size], unless a slot is padding."""
+def _cache_places(slots: Tensor) -> tuple[Tensor, slice, Tensor] | None:
+    """Indexes a cache at these slots. None if one of them is padding."""
     if (slots < 0).any():
         return None
-    column = slots.long()[:, None]
-    pages = column // BLOCK_TOKENS * kv_heads + torch.arange(kv_heads)
-    return pages * BLOCK_TOKENS + column % BLOCK_TOKENS
+    return slots.long() // BLOCK_TOKENS, slice(None), slots.long() % BLOCK_TOKENS
 
 
 def decode_attention(
     q: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata, out: Tensor
 ) -> None:
     _, kv_heads, _, size = keys.shape
-    for row, length, pages in _decodes(metadata, kv_heads):
-        k, v = _gather(keys, pages, length), _gather(values, pages, length)
+    for row, length, blocks in _decodes(metadata):
+        k, v = gather_blocks(keys, blocks, length), gather_blocks(values, blocks, length)
         # The query heads of a group act as the query tokens of one head.
         attended = F.scaled_dot_product_attention(q[row].view(1, kv_heads, -1, size), k, v)
         out[row] = attended.reshape(-1, size)
@@ -112,10 +115,10 @@ def decode_attention(
 def prefill_attention(
     q: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata, out: Tensor
 ) -> None:
-    for row, position, tokens, pages in _prefills(metadata, keys.shape[1]):
-        k, v = (_gather(cache, pages, position + tokens) for cache in (keys, values))
-        for start in range(0, tokens, _STRETCH_TOKENS):
-            stop = min(start + _STRETCH_TOKENS, tokens)
+    for row, position, tokens, blocks in _prefills(metadata):
+        k, v = (gather_blocks(cache, blocks, position + tokens) for cache in (keys, values))
+        for start in range(0, tokens, _QUERIES_AT_ONCE):
+            stop = min(start + _QUERIES_AT_ONCE, tokens)
             rows, seen = slice(row + start, row + stop), position + stop
             mask = q.new_zeros(stop - start, seen)
             mask[:, position + start :].fill_(-torch.inf).triu_(1)
@@ -126,35 +129,59 @@ def prefill_attention(
 
 
 @lru_cache(maxsize=1)
-def _decodes(metadata: AttentionMetadata, kv_heads: int) -> list[tuple[int, int, Tensor]]:
-    """(row, length, pages) of each one-token sequence."""
+def _decodes(metadata: AttentionMetadata) -> list[tuple[int, int, Tensor]]:
+    """(row, length, blocks) of each one-token sequence."""
     return [
-        (row, length, _pages(metadata, table, length, kv_heads))
+        (row, length, _block_table(metadata, table, length))
         for row, (length, table, _, _) in enumerate(metadata.decodes.tolist())
         if length
     ]
 
 
 @lru_cache(maxsize=1)
-def _prefills(metadata: AttentionMetadata, kv_heads: int) -> list[tuple[int, int, int, Tensor]]:
-    """(row, position, tokens, pages) of each longer sequence, whose tiles are joined again."""
+def _prefills(metadata: AttentionMetadata) -> list[tuple[int, int, int, Tensor]]:
+    """(row, position, tokens, blocks) of each longer sequence, with its query blocks joined."""
     joined: dict[int, list[int]] = {}
-    for row, table, position, tokens in sorted(metadata.tiles.tolist()):
+    for row, table, position, tokens in sorted(metadata.query_blocks.tolist()):
         if tokens:
             joined.setdefault(table, [row, position, 0])[2] += tokens
     return [
-        (row, position, tokens, _pages(metadata, table, position + tokens, kv_heads))
+        (row, position, tokens, _block_table(metadata, table, position + tokens))
         for table, (row, position, tokens) in joined.items()
     ]
 
 
-def _pages(metadata: AttentionMetadata, table: int, length: int, kv_heads: int) -> Tensor:
-    blocks = metadata.blocks[table : table + -(-length // BLOCK_TOKENS)].long()
-    return (blocks * kv_heads + torch.arange(kv_heads)[:, None]).flatten()
+def _block_table(metadata: AttentionMetadata, table: int, length: int) -> Tensor:
+    return metadata.blocks[table : table + -(-length // BLOCK_TOKENS)].long()
 
 
-def _gather(cache: Tensor, pages: Tensor, length: int) -> Tensor:
-    """[1, kv_heads, length, head_size]. Slots past `length` may hold NaN, so they are cut off."""
-    _, kv_heads, _, size = cache.shape
-    gathered = cache.view(-1, BLOCK_TOKENS * size).index_select(0, pages)
-    return gathered.view(1, kv_heads, -1, size).narrow(2, 0, length)
+def deltanet(
+    qkvz: Tensor,
+    gates: Tensor,
+    weights: DeltaNetWeights,
+    cache: StateCache,
+    metadata: StateMetadata,
+) -> Tensor:
+    return reference.deltanet(qkvz, gates, weights, cache, metadata, _chunked_delta_rule)
+
+
+def _chunked_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, decay: Tensor, state: Tensor
+) -> Tensor:
+    """A chunk's updates depend on each other through one triangular system."""
+    if v.shape[1] <= 1:
+        return delta_rule(q, k, v, beta, decay, state)
+    results = []
+    chunks = (x.split(CHUNK_TOKENS, 1) for x in (q, k, v, beta[..., None], decay[..., None]))
+    for queries, keys, values, strengths, decays in zip(*chunks, strict=True):
+        total = decays.cumsum(1)
+        between, since_start = (total - total.mT).clamp_(max=0).exp_().tril_(), total.exp()
+        updates = torch.linalg.solve_triangular(
+            strengths * between * (keys @ keys.mT),
+            strengths * (values - since_start * (keys @ state)),
+            upper=False,
+            unitriangular=True,
+        )
+        results.append(since_start * (queries @ state) + (between * (queries @ keys.mT)) @ updates)
+        state.mul_(since_start[:, -1:]).baddbmm_((keys * between[:, -1:].mT).mT, updates)
+    return torch.cat(results, 1)

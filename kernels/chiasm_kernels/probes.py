@@ -1,22 +1,32 @@
 """Runs each operation on fixed random inputs, so that two implementations can be compared."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from chiasm_kernels.attention_metadata import BLOCK_TOKENS, AttentionMetadata, plan_attention
-from chiasm_kernels.fp8 import round_rows
-from chiasm_kernels.packing import GROUP, Packed
+from chiasm_kernels.attention_metadata import (
+    BLOCK_TOKENS,
+    AttentionMetadata,
+    decode_wave,
+    plan_attention,
+    plan_varlen,
+)
+from chiasm_kernels.experts import ExpertWeights
+from chiasm_kernels.quantized import GROUP, Fp8Weight, Int4Weight
+from chiasm_kernels.recurrent import DeltaNetWeights, StateCache, plan_states
+from chiasm_kernels.reference.delta_net import load_state
 
 Operation = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
 class Probes:
-    """Each method takes an implementation of its namesake, and returns everything that it wrote.
+    """Test inputs for each operation, at given sizes.
 
+    Each method takes an implementation of its namesake, and returns everything that it wrote.
     A model's own sizes give the very kernels that will serve it.
     """
 
@@ -29,24 +39,38 @@ class Probes:
     head_size: int = 64
     vocab: int = 1000
     resize_filter: str = "bicubic"
+    # Of attention: the channels that RoPE turns (0 is all), and its options.
+    rotary_size: int = 0
+    mrope: bool = False
+    qk_norm: bool = False
+    norm_offset: float = 0.0
+    # Of DeltaNet: key heads, value heads, key size, value size and the convolution's width.
+    deltanet_sizes: tuple[int, int, int, int, int] = (2, 4, 32, 16, 4)
+    # The bytes of a state's record and of a cache block. By default, a block holds three records.
+    state_bytes: tuple[int, int] | None = None
 
     def embed(self, operation: Operation) -> list[Tensor]:
         out = self._normal(0, 7, self.hidden).float()
-        tokens, draws = self._ints(16, 47, 15, 48, -1, -2, 2**31 - 1), self._ints(20, -1)
-        operation(out, tokens, draws, self._normal(1, 32, self.hidden), 16)
+        tokens, sampled = self._ints(16, 47, 15, 48, -1, -2, 2**31 - 1), self._ints(20, -1)
+        operation(out, tokens, sampled, self._normal(1, 32, self.hidden), 16)
         return [out]
 
     def add_norm(self, operation: Operation) -> list[Tensor]:
         residual = self._normal(0, 3, self.hidden).float() + 0.5
         update, (weight, scale, bias) = self._normal(1, 3, self.hidden), self._vectors()
         return [
-            operation(residual, update, weight, 1e-6),
+            operation(residual, update, weight, 1e-6, offset=self.norm_offset),
+            operation(residual, None, weight, 1e-6, offset=self.norm_offset),
             operation(residual, update, weight, 1e-6, scale=scale, bias=bias, center=True),
             residual,
         ]
 
     def silu_mul(self, operation: Operation) -> list[Tensor]:
         return [operation(3 * self._normal(0, 3, 2 * self.mlp))]
+
+    def sigmoid_mul(self, operation: Operation) -> list[Tensor]:
+        width = self.heads * self.head_size
+        return [operation(self._normal(0, 3, width), self._normal(1, 3, 2 * width)[:, width:])]
 
     def linear(self, operation: Operation) -> list[Tensor]:
         return [operation(*self._product(1, 33), self._normal(2, 33))]
@@ -58,29 +82,99 @@ class Probes:
     def gated_linear(self, operation: Operation) -> list[Tensor]:
         sizes = [(1, 66), (3, 66), (100, 272), (520, 272)]
         if self.device.type == "cuda":
-            sizes.append((1100, 4096))  # more tiles than the card runs at once
-        return [operation(*self._product(*size)) for size in sizes]
+            sizes.append((1100, 4096))  # more blocks than the GPU runs at once
+        biased = [operation(*self._product(rows, 66), self._normal(2, 66)) for rows in (1, 3)]
+        return biased + [operation(*self._product(*size)) for size in sizes]
 
-    def fp8_linear(self, operation: Operation) -> list[Tensor]:
+    def w8a8_linear(self, operation: Operation) -> list[Tensor]:
         results = []
-        for tokens in (1, 3):
+        for tokens, grouped in ((3, False), (3, True), (130, True)):
             x, weight = self._product(tokens, 64)
-            rounded, bias = round_rows(weight), self._normal(2, 64)
-            results += [operation(x, *rounded, bias), operation(x, *rounded, gated=True)]
-            results.append(operation(torch.cat([x, x.flip(1)], 1), *rounded, gated_input=True))
+            rounded, bias = Fp8Weight.quantize(weight, grouped=grouped), self._normal(2, 64)
+            results += [operation(x, rounded, bias), operation(x, rounded, gated=True)]
+            results.append(operation(torch.cat([x, x.flip(1)], 1), rounded, gated_input=True))
         return results
 
-    def packed_linear(self, operation: Operation) -> list[Tensor]:
-        groups = -(-self.hidden // GROUP)
-        levels, zeros = (
-            (8 + 4 * self._normal(1, 66, width)).clamp(0, 15).int()
-            for width in (groups * GROUP, groups)
-        )
-        weight = Packed.of(levels, zeros, self._normal(2, 66, groups) * self.hidden**-0.5 / 4)
+    def quantized_linear(self, operation: Operation) -> list[Tensor]:
+        _, plain = self._product(1, 66)
+        cases: list[tuple[Fp8Weight | Int4Weight, tuple[int, ...]]] = [
+            (self.int4_weight(66, self.hidden, GROUP), (1, 100, 300)),
+            (self.int4_weight(66, self.hidden, 32), (20,)),
+            (Fp8Weight.quantize(plain), (1, 20)),
+            (Fp8Weight.quantize(plain, grouped=True), (1, 20)),
+        ]
         results = []
-        for tokens in (1, 100, 300):
-            x = self._normal(0, tokens, groups * GROUP)
-            results += [operation(x, weight, self._normal(3, 66)), operation(x, weight, gated=True)]
+        for weight, batches in cases:
+            for tokens in batches:
+                x, bias = self._normal(0, tokens, weight.shape[1]), self._normal(3, 66)
+                results += [operation(x, weight, bias), operation(x, weight, gated=True)]
+        return results
+
+    def experts(self, operation: Operation) -> list[Tensor]:
+        gate_up = self._normal(1, 4, 96, self.hidden) * self.hidden**-0.5
+        down = self._normal(2, 4, self.hidden, 48) / 7
+        weights = ExpertWeights(gate_up, down, first=1, total=6, per_token=3, normalize=True)
+        return self.run_experts(operation, weights, (1, 40))
+
+    def run_experts(
+        self,
+        operation: Operation,
+        weights: ExpertWeights,
+        batches: tuple[int, ...],
+        *,
+        shared: bool = True,
+    ) -> list[Tensor]:
+        """The last of several tokens is padding. The first one chooses an expert that is held."""
+        results = []
+        for tokens in batches:
+            x, slots = self._normal(0, tokens, self.hidden), self._ints(*range(tokens))
+            columns = weights.total + shared + -(weights.total + shared) % 32
+            logits = random_normal(3, (tokens, columns), self.device, torch.float32)
+            logits[0, weights.first] = 5
+            slots[1:][-1:] = -1
+            added = self._normal(4, tokens, self.hidden) / 16 if shared else None
+            results.append(operation(x, logits, weights, added, slots))
+        return results
+
+    def deltanet(self, operation: Operation) -> list[Tensor]:
+        key_heads, heads, key_size, value_size, width = self.deltanet_sizes
+        channels = 2 * key_heads * key_size + heads * value_size
+        weights = DeltaNetWeights(
+            key_heads,
+            key_size,
+            conv=self._normal(1, width, channels) / 2,
+            rates=-torch.logspace(-3, 0, heads, device=self.device),
+            dt_bias=self._normal(2, heads).float(),
+            norm=self._normal(3, value_size),
+            eps=1e-6,
+        )
+        record = (
+            4 * key_size * value_size
+            + (width - 1) * (2 * key_size + value_size) * self.dtype.itemsize
+        )
+        record, block = self.state_bytes or (record, 3 * record + 64)
+        each = -(-(heads + 1) // (block // record))
+        a, b, c, d, e, f = (range(n, 6 * each, 6) for n in range(6))
+        pool = torch.full((6 * each, block // self.dtype.itemsize), torch.nan, device=self.device)
+        cache = StateCache.of(pool.to(self.dtype), record, first_record=1)
+        results: list[Tensor] = []
+        # The second step resumes from what the first saved, in place and into other blocks.
+        steps: list[list[tuple[range | None, list[tuple[int, range]]]]] = [
+            [(None, [(1, a)]), (None, [(2, b), (135, c), (135, d)])],
+            [(a, [(1, a)]), (b, [(1, e)]), (c, [(2, c)]), (d, [(1, f), (70, d)])],
+        ]
+        for step in steps:
+            tokens, metadata = (
+                sum(saves[-1][0] for _, saves in step),
+                plan_states(step, array("i")).to(self.device),
+            )
+            qkvz = self._normal(4, tokens, channels + heads * value_size)
+            gates = self._normal(5, tokens, 2 * heads + -2 * heads % 16)
+            results += operation(qkvz, gates, weights, cache, metadata).tensor_split(
+                [len(metadata.decodes)]
+            )
+        for state in (a, b, c, d, e, f):
+            results += load_state(weights, cache, self._ints(*state), 0)
         return results
 
     def logits(self, operation: Operation) -> list[Tensor]:
@@ -90,8 +184,31 @@ class Probes:
         qkv = self._normal(0, 4, self.heads + 2 * self.kv_heads, self.head_size)
         keys, values = self._cache(1, 3), self._cache(2, 3)
         positions, slots = self._ints(0, 49, 7, 0), self._ints(130, 3, 64, -1)
-        angles = self._normal(3, 50, self.head_size).float()
-        return [operation(qkv, positions, slots, angles, keys, values), keys, values]
+        angles = self._normal(3, 50, self.rotary_size or self.head_size).float()
+        gains = self._normal(4, 2, self.head_size).float() if self.qk_norm else None
+        axes = self._ints(*range(angles.shape[1] // 2)) % 3 if self.mrope else None
+        if self.mrope:
+            positions = torch.stack([positions, positions.flip(0), positions // 2], 1)
+        return [
+            operation(qkv, positions, slots, angles, keys, values, gains, 1e-6, axes),
+            keys,
+            values,
+        ]
+
+    def rotate_heads(self, operation: Operation) -> list[Tensor]:
+        qkv = self._normal(0, 5, 3, self.heads, self.head_size)
+        operation(qkv, self._normal(1, 5, self.head_size).float())
+        return [qkv]
+
+    def varlen_attention(self, operation: Operation) -> list[Tensor]:
+        """The rows after the last segment are padding, whose NaN must reach nothing."""
+        qkv = self._normal(0, 224, 3, self.heads, self.head_size)
+        qkv[218:] = torch.nan
+        return [
+            operation(
+                *qkv.unbind(1), self._ints(*plan_varlen([4, 64, 150]), 0, 0, 0, 0).view(-1, 4)
+            )
+        ]
 
     def decode_attention(self, operation: Operation) -> list[Tensor]:
         spans = [(0, 1), (63, 1), (200, 1)]
@@ -114,16 +231,24 @@ class Probes:
         image = (128 + 60 * self._normal(0, 37, 90, 3)).clamp(0, 255).to(torch.uint8)
         return [operation(image, 28, 56, self.resize_filter)]
 
+    def int4_weight(self, outputs: int, inputs: int, group_size: int) -> Int4Weight:
+        groups = -(-inputs // group_size)
+        levels, zeros = (
+            (8 + 4 * self._normal(1, outputs, width)).clamp(0, 15).int()
+            for width in (groups * group_size, groups)
+        )
+        return Int4Weight.pack(levels, zeros, self._normal(2, outputs, groups) * inputs**-0.5 / 4)
+
     def _attention(self, operation: Operation, spans: list[tuple[int, int]]) -> list[Tensor]:
         keys, values = self._cache(1, 4 * len(spans)), self._cache(2, 4 * len(spans))
-        metadata = self._paging(spans, keys, values)
+        metadata = self._metadata(spans, keys, values)
         tokens = sum(count for _, count in spans)
         q = self._normal(0, tokens, self.heads + 2 * self.kv_heads, self.head_size)[:, : self.heads]
         out = q.new_full(q.shape, torch.nan)
         operation(q, keys, values, metadata, out)
         return [out]
 
-    def _paging(self, spans: list[tuple[int, int]], *caches: Tensor) -> AttentionMetadata:
+    def _metadata(self, spans: list[tuple[int, int]], *caches: Tensor) -> AttentionMetadata:
         """Interleaves the sequences' blocks, and leaves NaN behind each one's last token."""
         sequences = []
         for index, (start, count) in enumerate(spans):
@@ -132,10 +257,13 @@ class Probes:
             for cache in caches:
                 cache[blocks[last], :, offset:] = torch.nan
             sequences.append((start, count, blocks))
-        return plan_attention(sequences, self.kv_heads).to(self.device)
+        return plan_attention(
+            sequences, decode_wave(self.device, self.kv_heads, self.head_size)
+        ).to(self.device)
 
     def _cache(self, seed: int, blocks: int) -> Tensor:
-        return self._normal(seed, blocks, self.kv_heads, BLOCK_TOKENS, self.head_size)
+        """With gaps between its blocks, where other layers would be."""
+        return self._normal(seed, blocks, 2, self.kv_heads, BLOCK_TOKENS, self.head_size)[:, 1]
 
     def _vectors(self) -> list[Tensor]:
         return [self._normal(seed, self.hidden) for seed in (2, 3, 4)]
@@ -145,11 +273,17 @@ class Probes:
         return self._normal(0, rows, self.hidden), weight
 
     def _normal(self, seed: int, *shape: int) -> Tensor:
-        values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-        return values.to(self.device, self.dtype)
+        return random_normal(seed, shape, self.device, self.dtype)
 
     def _ints(self, *values: int) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+
+def random_normal(
+    seed: int, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype
+) -> Tensor:
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(shape, generator=generator, device=device).to(dtype)
 
 
 def disagreement(actual: list[Tensor], expected: list[Tensor], dtype: torch.dtype) -> str | None:

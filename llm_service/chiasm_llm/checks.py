@@ -17,7 +17,7 @@ from chiasm.planning.memory import plan_memory
 from chiasm.planning.placement import place, place_encoders
 from chiasm.runtime.process import exiting
 from chiasm_kernels import BLOCK_TOKENS, Kernels, Probes
-from chiasm_kernels.selection import check_kernel
+from chiasm_kernels.selection import OPERATIONS, check_kernel
 from chiasm_llm.rank.distributed.group import Group
 from chiasm_llm.rank.memory import cache_blocks, longest_request
 
@@ -41,7 +41,7 @@ def devices() -> None:
         peers = [other for other in others if torch.cuda.can_device_access_peer(index, other)]
         print(
             f"cuda:{index}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {free / 2**30:.1f} of "
-            f"{total / 2**30:.1f} GiB free, direct access to {peers or 'no other card'}"
+            f"{total / 2**30:.1f} GiB free, direct access to {peers or 'no other GPU'}"
         )
 
 
@@ -53,10 +53,9 @@ def kernels(name: str, compute: ComputeOptions) -> None:
         os.environ["TRITON_INTERPRET"] = "1"
         print("A CPU serves without them, so these run in Triton's interpreter.")
     dtype = torch.float32 if device.type == "cpu" else choose_dtype(compute.dtype, device)
-    has_fp8 = dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 9)
     failed = 0
-    for kernel in vars(Kernels()):
-        if has_fp8 or kernel != "fp8_linear":
+    for kernel in OPERATIONS:
+        if Kernels(Probes(device, dtype)).fp8_products or kernel != "w8a8_linear":
             problem = check_kernel(kernel, Probes(device, dtype))
             if problem and problem.startswith("InterpreterError"):  # Triton 3.6 with NumPy 2.4
                 problem = f"not checked, because Triton's interpreter failed ({problem})"
@@ -106,11 +105,12 @@ def fit(model: str, compute: ComputeOptions, llm: LlmOptions, encoder: EncoderOp
             raise FatalError("The encoder does not fit. Choose another --encoder-device.")
     if any(gpu.spare_bytes <= 0 for gpu in plan.gpus):
         raise FatalError("The model does not fit. Raise --tp, or use a quantised checkpoint.")
+    state_blocks = max(gpu.cache.state_blocks for gpu in plan.gpus)
     blocks = min(
-        cache_blocks(llm, gpu.spare_bytes, gpu.token_bytes, name)
+        cache_blocks(llm, gpu.spare_bytes, gpu.cache, state_blocks, name)
         for gpu, name in zip(plan.gpus, ranks, strict=True)
     )
-    limit, reason = longest_request(llm, blocks, spec.decoder.max_positions)
+    limit, reason = longest_request(llm, blocks - state_blocks, spec.decoder.max_positions)
     print(f"It fits, with about {blocks * BLOCK_TOKENS} tokens of KV cache.")
     print(f"A request may have {limit} tokens. {reason}")
 

@@ -6,12 +6,19 @@ import sys
 import pytest
 import torch
 
-from chiasm_kernels import BLOCK_TOKENS, Kernels, Probes, cpu_ops, reference, select_kernels
+from chiasm_kernels import (
+    BLOCK_TOKENS,
+    Probes,
+    cpu_ops,
+    make_linear,
+    reference,
+    select_kernels,
+)
 from chiasm_kernels.attention_metadata import plan_attention
-from chiasm_kernels.selection import check_cpu_op
+from chiasm_kernels.selection import OPERATIONS, check_cpu_op
 
 CPU = torch.device("cpu")
-NAMES = sorted(vars(Kernels()).keys() & vars(cpu_ops).keys())
+NAMES = [name for name in OPERATIONS if hasattr(cpu_ops, name)]
 
 
 @pytest.fixture
@@ -40,7 +47,7 @@ def test_rope_follows_each_steps_own_positions_and_slots(dtype):
         torch.testing.assert_close(*results)
 
 
-def test_a_prefill_of_several_stretches_beside_others():
+def test_a_prefill_of_several_calls_beside_others():
     keys, values = torch.randn(2, 16, 2, BLOCK_TOKENS, 32)
     sequences = [(70, 1, [3, 0]), (30, 600, range(15, 5, -1)), (0, 65, [1, 2])]
     metadata, q, results = plan_attention(sequences, 2).to(CPU), torch.randn(666, 4, 32), []
@@ -57,18 +64,16 @@ def test_a_prefill_of_several_stretches_beside_others():
         ("GenuineIntel", torch.float32, True),
         ("GenuineIntel", torch.bfloat16, False),
         ("AuthenticAMD", torch.float32, False),
-        (None, torch.float32, False),
     ],
 )
 def test_mkl_is_for_float32_on_intel(vendor, dtype, mkl, tmp_path, monkeypatch):
-    if vendor:
-        (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nvendor_id\t: {vendor}\n")
+    (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nvendor_id\t: {vendor}\n")
     monkeypatch.setattr(cpu_ops, "Path", lambda _: tmp_path / "cpuinfo")
     assert cpu_ops._mkl_is_faster.__wrapped__(dtype) is mkl
 
 
 @pytest.mark.parametrize("library", ["oneDNN"], indirect=True)
-def test_without_onednn_the_twins_get_plain_weights(monkeypatch, library):
+def test_without_onednn_the_reference_ops_get_plain_weights(monkeypatch, library):
     def missing(*_):
         raise RuntimeError("this processor lacks it")
 
@@ -76,7 +81,9 @@ def test_without_onednn_the_twins_get_plain_weights(monkeypatch, library):
     assert select_kernels(NAMES, probes).prepack(weight).is_mkldnn
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", missing)
     kernels = select_kernels(NAMES, probes)
-    assert kernels.prepack(weight) is weight and kernels.linear is reference.linear
+    assert (
+        kernels.prepack(weight) is weight and make_linear(kernels, weight).func is reference.linear
+    )
     assert kernels.decode_attention is cpu_ops.decode_attention
 
 

@@ -7,10 +7,12 @@ import pytest
 import torch
 from PIL import Image
 
-from chiasm_kernels import BLOCK_TOKENS, Kernels, Probes, reference, triton_ops
-from chiasm_kernels.attention_metadata import most_splits, most_tiles, plan_attention
+from chiasm_kernels import BLOCK_TOKENS, Probes, reference, triton_ops
+from chiasm_kernels.attention_metadata import most_query_blocks, most_splits, plan_attention
+from chiasm_kernels.experts import ExpertWeights
 from chiasm_kernels.probes import disagreement
-from chiasm_kernels.selection import check_kernel
+from chiasm_kernels.quantized import Fp8Weight, like
+from chiasm_kernels.selection import OPERATIONS, check_kernel
 from chiasm_kernels.triton_ops import gated
 from chiasm_kernels.triton_ops.tower_attention import attend_after_class_token
 from tests.support.pictures import picture
@@ -24,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", sorted({*vars(Kernels()), "silu_mul"} - {"fp8_linear"}))
+@pytest.mark.parametrize("name", sorted(set(OPERATIONS) - {"w8a8_linear"}))
 def test_kernel_equals_its_reference(name, dtype):
     assert check_kernel(name, Probes(DEVICE, dtype)) is None
 
@@ -33,10 +35,12 @@ def test_kernel_equals_its_reference(name, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("hidden", [320, 6144, 18944])
 def test_fp8_equals_its_reference(dtype, hidden):
-    assert check_kernel("fp8_linear", Probes(DEVICE, dtype, hidden)) is None
+    assert check_kernel("w8a8_linear", Probes(DEVICE, dtype, hidden)) is None
 
 
-@pytest.mark.parametrize("heads, kv_heads, head_size", [(7, 1, 128), (2, 2, 96), (18, 1, 32)])
+@pytest.mark.parametrize(
+    "heads, kv_heads, head_size", [(7, 1, 128), (2, 2, 96), (18, 1, 32), (4, 2, 256)]
+)
 @pytest.mark.parametrize("name", ATTENTION)
 def test_attention_with_other_heads(name, heads, kv_heads, head_size):
     probes = Probes(DEVICE, torch.float16, heads=heads, kv_heads=kv_heads, head_size=head_size)
@@ -50,10 +54,10 @@ def assert_fused_gate_equals_its_reference(tokens, outputs):
     assert disagreement([fused], [reference.gated_linear(x, weight)], torch.float16) is None
 
 
-# Of the ten tiles, the last wave has all the programs, too many to halve, half, and fewer.
+# Of the ten blocks, the last wave has all the programs, too many to halve, half, and fewer.
 @pytest.mark.parametrize("programs", [5, 6, 4, 7, 32])
-def test_the_fused_gate_with_tiles_that_are_cut_off(programs, monkeypatch):
-    monkeypatch.setattr(gated, "hopper_multiprocessors", lambda _: programs)
+def test_the_fused_gate_with_blocks_that_are_cut_off(programs, monkeypatch):
+    monkeypatch.setattr(gated.gpus, "multiprocessors", lambda _: programs)
     assert_fused_gate_equals_its_reference(530, 200)
 
 
@@ -99,15 +103,51 @@ def test_a_wrong_kernel_is_caught(monkeypatch):
     assert "differs" in check_kernel("silu_mul", Probes(DEVICE, torch.float16))
 
 
-def test_rope_with_a_norm_on_each_head():
-    probes = Probes(DEVICE, torch.float32)
-    gains = torch.rand(2, probes.head_size, device=DEVICE) + 0.5
-    results = [
-        probes.rope_and_store(lambda *args, ops=ops: ops.rope_and_store(*args, gains, 1e-6))
-        for ops in (triton_ops, reference)
-    ]
-    assert disagreement(*results, torch.float32) is None
-    assert disagreement(results[0], probes.rope_and_store(reference.rope_and_store), torch.float32)
+@pytest.mark.parametrize(
+    "option", [{"qk_norm": True}, {"mrope": True}, {"rotary_size": 16}], ids=str
+)
+def test_each_option_of_rope_counts_alone_and_with_the_others(option):
+    plain, probes = Probes(DEVICE, torch.float32), Probes(DEVICE, torch.float32, **option)
+    assert check_kernel("rope_and_store", probes) is None
+    assert (
+        check_kernel("rope_and_store", dataclasses.replace(probes, qk_norm=True, mrope=True))
+        is None
+    )
+    results = (p.rope_and_store(reference.rope_and_store) for p in (plain, probes))
+    assert disagreement(*results, torch.float32)
+
+
+@pytest.mark.parametrize("head_size", [72, 80])
+@pytest.mark.parametrize("name", ["rotate_heads", "varlen_attention"])
+def test_tower_heads_that_are_not_a_power_of_two(name, head_size):
+    assert check_kernel(name, Probes(DEVICE, torch.float16, heads=2, head_size=head_size)) is None
+
+
+@pytest.mark.parametrize("form", ["fp8 rows", "fp8 groups", "int4 32", "int4 128"])
+def test_quantised_experts(form):
+    probes = Probes(DEVICE, torch.float16, hidden=256)
+
+    def stacked(outputs, inputs):
+        if form.startswith("int4"):
+            weight = probes.int4_weight(3 * outputs, inputs, int(form.split()[1]))
+        else:
+            plain = torch.randn(3 * outputs, inputs, device=DEVICE) * inputs**-0.5
+            weight = Fp8Weight.quantize(plain, grouped=form == "fp8 groups")
+        return like(weight, [tensor.unflatten(0, (3, -1)) for tensor in weight.tensors])
+
+    weights = ExpertWeights(stacked(320, 256), stacked(256, 160), 0, 3, 2, normalize=False)
+    results = [probes.run_experts(ops.experts, weights, (1, 12)) for ops in (triton_ops, reference)]
+    assert disagreement(*results, torch.float16) is None
+
+
+def test_a_token_of_nan_reaches_no_other_through_the_experts():
+    gate_up, down = torch.randn(4, 64, 32, device=DEVICE), torch.randn(4, 32, 32, device=DEVICE)
+    weights = ExpertWeights(gate_up / 6, down / 6, 0, 4, 2, normalize=True)
+    x, logits = torch.randn(20, 32, device=DEVICE), torch.randn(20, 4, device=DEVICE)
+    expected = reference.experts(x, logits, weights)[15:]
+    x[:15], logits[:15] = torch.nan, torch.nan
+    out = triton_ops.experts(x, logits, weights)
+    assert out[:15].isnan().all() and disagreement([out[15:]], [expected], torch.float32) is None
 
 
 @pytest.mark.parametrize("ops", [triton_ops, reference], ids=["triton", "reference"])
@@ -133,8 +173,10 @@ def test_a_padded_mixed_batch_equals_dense_attention(ops, decodes):
         expected.append(torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(2, 1)))
         sequences.append((start, count, blocks))
         queries.append(q)
-    tables = plan_attention(sequences, kv_heads)
-    padding = {name: getattr(tables, name) + [0] * 8 for name in ("decodes", "splits", "tiles")}
+    tables = plan_attention(sequences, 264)
+    padding = {
+        name: getattr(tables, name) + [0] * 8 for name in ("decodes", "splits", "query_blocks")
+    }
     metadata = dataclasses.replace(tables, **padding).to(DEVICE)
     q, keys, values = (tensor.to(DEVICE) for tensor in (torch.cat(queries), keys, values))
     out = torch.full_like(q, torch.nan)
@@ -149,9 +191,9 @@ def test_tables_fit_the_room_that_graphs_keep_for_them(seed):
     lengths = rng.integers(0, 10 ** rng.integers(1, 6), rng.integers(1, 200)).tolist()
     counts = rng.integers(2, 600, rng.integers(1, 16)).tolist()
     spans = [(length, 1) for length in lengths] + [(7, count) for count in counts]
-    tables = plan_attention([(*span, range(2000)) for span in spans], kv_heads := 1 + seed % 8)
-    assert len(tables.splits) // 4 <= most_splits(len(lengths), kv_heads)
-    assert len(tables.tiles) // 4 <= most_tiles(sum(counts), len(counts))
+    tables = plan_attention([(*span, range(2000)) for span in spans], wave := 528 // (1 + seed % 8))
+    assert len(tables.splits) // 4 <= most_splits(len(lengths), wave)
+    assert len(tables.query_blocks) // 4 <= most_query_blocks(sum(counts), len(counts))
     assert sum(tables.splits[3::4]) - sum(tables.splits[2::4]) == sum(lengths) + len(lengths)
 
 
@@ -167,7 +209,7 @@ def test_tables_fit_the_room_that_graphs_keep_for_them(seed):
     ],
 )
 def test_decode_splits_fill_whole_waves_of_132(lengths, splits):
-    tables = plan_attention([(length, 1, range(300)) for length in lengths], 4)
+    tables = plan_attention([(length, 1, range(300)) for length in lengths], 132)
     assert len(tables.splits) // 4 == splits
 
 
@@ -179,7 +221,7 @@ def test_logits_of_a_batch_with_any_vocabulary(vocab):
     assert disagreement([triton_ops.logits(x, weight)], [expected], torch.float32) is None
 
 
-def draw(ops, logits, settings, keys):
+def sample(ops, logits, settings, keys):
     settings = torch.tensor([settings], dtype=torch.float32).repeat(len(keys), 1)
     arguments = logits.expand(len(keys), -1).contiguous(), settings, keys
     return ops.sample(*(tensor.to(DEVICE) for tensor in arguments)).cpu()
@@ -204,31 +246,31 @@ def random_keys(count):
         ((0, 0, 1, 0), [0, 1, 0, 0, 0]),
     ],
 )
-def test_draws_follow_the_distribution(settings, weights):
+def test_samples_follow_the_distribution(settings, weights):
     logits, keys = torch.tensor([5.0, 40, 10, 30, 15]).log(), random_keys(4000)
-    tokens = draw(reference, logits, settings, keys)
+    tokens = sample(reference, logits, settings, keys)
     shares, expected = tokens.bincount(minlength=5) / 4000, torch.tensor(weights) / sum(weights)
     assert torch.equal(shares > 0, expected > 0)
     assert (shares - expected).abs().max() < 0.025
-    assert torch.equal(draw(triton_ops, logits, settings, keys[:24]), tokens[:24])
+    assert torch.equal(sample(triton_ops, logits, settings, keys[:24]), tokens[:24])
 
 
 @pytest.mark.parametrize("settings", [(1, 50, 1, 0), (1.5, 0, 0.9, 0), (0.8, 300, 0.5, 0.01)])
-def test_draws_from_a_large_vocabulary_with_ties_and_forbidden_tokens(settings):
+def test_samples_from_a_large_vocabulary_with_ties_and_forbidden_tokens(settings):
     logits = (
         (3 * torch.randn(20_001, generator=torch.Generator().manual_seed(1))).bfloat16().float()
     )
     logits[::3] -= 1e30
-    tokens = draw(triton_ops, logits, settings, random_keys(6))
-    assert torch.equal(tokens, draw(reference, logits, settings, random_keys(6)))
+    tokens = sample(triton_ops, logits, settings, random_keys(6))
+    assert torch.equal(tokens, sample(reference, logits, settings, random_keys(6)))
     assert (tokens % 3 != 0).all()
 
 
 @pytest.mark.parametrize("ops", [triton_ops, reference], ids=["triton", "reference"])
 @pytest.mark.parametrize("settings", [(0, 0, 1, 0), (1, 3, 0.9, 0)])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_nothing_is_drawn_from_logits_that_are_not_finite(ops, settings, value):
-    assert draw(ops, torch.tensor([1, 2, value, 0, 3]), settings, random_keys(1)).tolist() == [-1]
+def test_nothing_is_sampled_from_logits_that_are_not_finite(ops, settings, value):
+    assert sample(ops, torch.tensor([1, 2, value, 0, 3]), settings, random_keys(1)).tolist() == [-1]
 
 
 @pytest.mark.parametrize("ops", [triton_ops, reference], ids=["triton", "reference"])

@@ -4,7 +4,6 @@ No slot past a sequence's end is ever loaded. A reused block may hold its last o
 masking the scores would not stop 0 * NaN.
 """
 
-import functools
 import math
 
 import torch
@@ -12,20 +11,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chiasm_kernels import gpus
 from chiasm_kernels.attention_metadata import (
     BLOCK_TOKENS,
     MAX_SPLITS,
-    PREFILL_TILE_TOKENS,
+    QUERY_BLOCK_TOKENS,
     AttentionMetadata,
 )
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
-from chiasm_kernels.triton_ops.devices import hopper_multiprocessors
 
 
 @triton.jit
 def _attend(
     total, mass, peak, q, last_visible, keys, values, table, start, stop, kv_head, scale,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
+    block_stride, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
     MASKED: tl.constexpr,
 ):  # fmt: skip
     """Folds positions start..stop into the running softmax. Unless MASKED, all are visible."""
@@ -33,7 +32,7 @@ def _attend(
     within = tokens[:, None] * SIZE + channels[None, :]
     for index in range(start // BLOCK, tl.cdiv(stop, BLOCK)):
         block = tl.load(table + index).to(tl.int64)
-        at = (block * KV_HEADS + kv_head) * (BLOCK * SIZE)
+        at = block * block_stride + kv_head * (BLOCK * SIZE)
         positions = index * BLOCK + tokens
         if MASKED:
             inside = (positions < stop)[:, None] & (channels < SIZE)[None, :]
@@ -63,40 +62,42 @@ def _attend(
 
 @triton.jit
 def _prefill(
-    out, queries, keys, values, blocks, tiles, q_stride, scale,
+    out, queries, keys, values, blocks, query_blocks, q_stride, scale, block_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+    BLOCK: tl.constexpr, QUERIES: tl.constexpr, PACKED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    """One query block, for PACKED heads that share their keys."""
     await_inputs(PDL)
-    head, tile = tl.program_id(0), tiles + 4 * tl.program_id(1)
-    count = tl.load(tile + 3)
+    entry = query_blocks + 4 * tl.program_id(1)
+    count = tl.load(entry + 3)
     if count == 0:
         return
-    table, position = blocks + tl.load(tile + 1), tl.load(tile + 2)
-    tokens, channels = tl.arange(0, TILE), tl.arange(0, PADDED)[None, :]
-    rows = (tl.load(tile).to(tl.int64) + tokens)[:, None]
+    table, position = blocks + tl.load(entry + 1), tl.load(entry + 2)
+    members, channels = tl.arange(0, PACKED * QUERIES), tl.arange(0, PADDED)[None, :]
+    tokens, heads = members % QUERIES, (tl.program_id(0) * PACKED + members // QUERIES)[:, None]
+    rows = (tl.load(entry).to(tl.int64) + tokens)[:, None]
     inside = (tokens < count)[:, None] & (channels < SIZE)
-    q = tl.load(queries + rows * q_stride + head * SIZE + channels, inside, 0.0)
-
-    total, mass = tl.zeros((TILE, PADDED), tl.float32), tl.zeros((TILE,), tl.float32)
-    peak = tl.full((TILE,), -float("inf"), tl.float32)
-    kv_head, diagonal = head // (HEADS // KV_HEADS), position // BLOCK * BLOCK
+    q = tl.load(queries + rows * q_stride + heads * SIZE + channels, inside, 0.0)
+    total = tl.zeros((PACKED * QUERIES, PADDED), tl.float32)
+    mass = tl.zeros((PACKED * QUERIES,), tl.float32)
+    peak = tl.full((PACKED * QUERIES,), -float("inf"), tl.float32)
+    kv_head, diagonal = tl.program_id(0) * PACKED // (HEADS // KV_HEADS), position // BLOCK * BLOCK
     total, mass, peak = _attend(
         total, mass, peak, q, position + tokens, keys, values, table, 0, diagonal,
-        kv_head, scale, KV_HEADS, SIZE, PADDED, BLOCK, False,
+        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, False,
     )  # fmt: skip
     total, mass, peak = _attend(
         total, mass, peak, q, position + tokens, keys, values, table, diagonal, position + count,
-        kv_head, scale, KV_HEADS, SIZE, PADDED, BLOCK, True,
+        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, True,
     )  # fmt: skip
-    tl.store(out + (rows * HEADS + head) * SIZE + channels, total / mass[:, None], inside)
+    tl.store(out + (rows * HEADS + heads) * SIZE + channels, total / mass[:, None], inside)
 
 
 @triton.jit
 def _decode_split(
     out, parts, log_masses, queries, keys, values, blocks, decodes, splits, q_stride, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK: tl.constexpr, PADDED_GROUP: tl.constexpr, PDL: tl.constexpr,
+    block_stride, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    PADDED: tl.constexpr, BLOCK: tl.constexpr, PADDED_GROUP: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The query heads of one KV head form the rows of one product, so keys are read once."""
     kv_head, index = tl.program_id(0), tl.program_id(1)
@@ -117,7 +118,7 @@ def _decode_split(
     peak = tl.full((PADDED_GROUP,), -float("inf"), tl.float32)
     total, mass, peak = _attend(
         total, mass, peak, q, stop - 1 + 0 * members, keys, values, table, start, stop,
-        kv_head, scale, KV_HEADS, SIZE, PADDED, BLOCK, True,
+        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, True,
     )  # fmt: skip
     result = total / mass[:, None]
     if is_whole:
@@ -180,13 +181,14 @@ def _merge_in_turn(
 def prefill_attention(
     q: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata, out: Tensor
 ) -> None:
-    if not len(metadata.tiles):
+    if not len(metadata.query_blocks):
         return
-    _, heads, size = q.shape
-    _prefill[heads, len(metadata.tiles)](
-        out, q, keys, values, metadata.blocks, metadata.tiles, q.stride(0), _scale(size),
-        heads, keys.shape[1], size, _padded(size), BLOCK_TOKENS, PREFILL_TILE_TOKENS,
-        num_stages=_prefill_stages(q.device, q.dtype), **pdl_arguments(q.device),
+    (_, heads, size), kv_heads = q.shape, keys.shape[1]
+    packed, warps, stages = _prefill_config(q, heads // kv_heads)
+    _prefill[heads // packed, len(metadata.query_blocks)](
+        out, q, keys, values, metadata.blocks, metadata.query_blocks, q.stride(0),
+        softmax_scale(size), keys.stride(0), heads, kv_heads, size, _padded(size), BLOCK_TOKENS,
+        QUERY_BLOCK_TOKENS, packed, num_warps=warps, num_stages=stages, **pdl_arguments(q.device),
     )  # fmt: skip
 
 
@@ -199,13 +201,14 @@ def decode_attention(
     parts = q.new_empty(splits, heads, size, dtype=torch.float32)
     log_masses = q.new_empty(splits, heads, dtype=torch.float32)
     group = _padded(heads // kv_heads)
-    # Four programs then fit a multiprocessor. Larger tiles, or older cards, would spill.
+    # Capped registers let four programs share a multiprocessor. Larger heads or older GPUs spill.
     is_small = q.itemsize == 2 and size <= 128 and group == 16
-    registers = 128 if is_small and hopper_multiprocessors(q.device) else None
+    registers = 128 if is_small and gpus.is_hopper(q.device) else None
+    stages = 2 if 4 * keys[0, 0].nbytes < gpus.shared_bytes(q.device) else 1
     _decode_split[kv_heads, splits](
         out, parts, log_masses, q, keys, values, metadata.blocks, metadata.decodes, metadata.splits,
-        q.stride(0), _scale(size), heads, kv_heads, size, _padded(size), BLOCK_TOKENS, group,
-        num_stages=2, maxnreg=registers, **pdl_arguments(q.device),
+        q.stride(0), softmax_scale(size), keys.stride(0), heads, kv_heads, size, _padded(size),
+        BLOCK_TOKENS, group, num_stages=stages, maxnreg=registers, **pdl_arguments(q.device),
     )  # fmt: skip
     rows, arguments = len(metadata.decodes), (out, parts, log_masses, metadata.decodes, heads, size)
     if rows <= 8:
@@ -217,7 +220,7 @@ def decode_attention(
         _merge_in_turn[grid](*arguments, 512, 4, **pdl_arguments(q.device))
 
 
-def _scale(head_size: int) -> float:
+def softmax_scale(head_size: int) -> float:
     return math.log2(math.e) / math.sqrt(head_size)
 
 
@@ -226,10 +229,11 @@ def _padded(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
-@functools.cache
-def _prefill_stages(device: torch.device, dtype: torch.dtype) -> int:
-    """Loading blocks ahead takes shared memory that only data-centre cards have."""
-    if device.type != "cuda" or dtype == torch.float32:
-        return 1
-    shared_bytes = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
-    return 5 if shared_bytes >= 160 << 10 else 1
+def _prefill_config(q: Tensor, group: int) -> tuple[int, int, int]:
+    """Heads in a program, warps, and pipeline stages. Stages need much shared memory."""
+    if q.itemsize > 2 or gpus.shared_bytes(q.device) < 160 << 10:
+        return 1, 4 if q.shape[2] <= 128 else 8, 1
+    if q.shape[2] <= 128:
+        return 1, 4, 5
+    # Only one program of such heads fits a multiprocessor, so it brings two warpgroups.
+    return (2, 8, 3) if group % 2 == 0 and gpus.is_hopper(q.device) else (1, 4, 3)

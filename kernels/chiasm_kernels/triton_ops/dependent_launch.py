@@ -3,17 +3,16 @@
 A step at batch 1 is hundreds of kernels of a few microseconds, so the gaps between them count.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 
+from chiasm_kernels import gpus
 
-@functools.cache
+
 def pdl_arguments(device: torch.device) -> dict[str, bool]:
     """The launch arguments of a kernel that calls `await_inputs`."""
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0):
+    if gpus.capability(device) >= (9, 0):
         return {"PDL": True, "launch_pdl": True}
     return {"PDL": False}
 

@@ -1,18 +1,19 @@
-"""Linear layers with FP8 (E4M3) weights, and one scale for each row."""
+"""Linear layers that multiply FP8 weights by inputs rounded to FP8, on GPUs that can."""
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_kernels.fp8 import FP8_MAX
+from chiasm_kernels.quantized import FP8_MAX, GROUP, Fp8Weight
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
-from chiasm_kernels.triton_ops.matvec import matvec
+from chiasm_kernels.triton_ops.matmul import matmul
 from chiasm_kernels.triton_ops.pointwise import silu_mul
 
 
 @triton.jit
-def _quantize(
+def _quantize_rows(
     out, scales, x,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr, LARGEST: tl.constexpr,
     PDL: tl.constexpr,
@@ -38,31 +39,54 @@ def _quantize(
         tl.store(target + index * BLOCK, rounded, index * BLOCK + columns < WIDTH)
 
 
-def fp8_linear(
+@triton.jit
+def _quantize_groups(
+    out, scales, x,
+    WIDTH: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, GATED: tl.constexpr,
+    LARGEST: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """`scales` is [groups, rows], as the product reads them."""
+    await_inputs(PDL)
+    row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+    columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    source = x + row * (2 * WIDTH if GATED else WIDTH) + columns
+    part = tl.load(source, columns < WIDTH, 0.0).to(tl.float32)
+    if GATED:
+        up = tl.load(source + WIDTH, columns < WIDTH, 0.0).to(tl.float32)
+        part = (part * tl.sigmoid(part) * up).to(x.dtype.element_ty).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(part), 1), 1e-12) * (1.0 / LARGEST)
+    tl.store(scales + groups * tl.num_programs(0) + row, scale, groups * GROUP < WIDTH)
+    rounded = part * tl.div_rn(1.0, scale)[:, None]
+    tl.store(out + row * WIDTH + columns, rounded.to(out.dtype.element_ty), columns < WIDTH)
+
+
+def w8a8_linear(
     x: Tensor,
-    weight: Tensor,
-    scales: Tensor,
+    weight: Fp8Weight,
     bias: Tensor | None = None,
     *,
     gated: bool = False,
     gated_input: bool = False,
 ) -> Tensor:
-    if len(x) == 1:
-        x = silu_mul(x) if gated_input else x
-        return matvec(x, weight, scales=scales, bias=bias, gated=gated)
     assert x.is_contiguous()
-    rows, width = len(x), weight.shape[1]
-    rounded = x.new_empty(rows, width, dtype=weight.dtype)
-    row_scales = x.new_empty(rows, 1, dtype=torch.float32)
+    rows, width, groups = len(x), weight.shape[1], weight.scales.shape[1]
+    rounded = x.new_empty(rows, width, dtype=weight.values.dtype)
+    scales = x.new_empty(groups, rows, dtype=torch.float32)
+    if weight.grouped:
+        _quantize_groups[rows, triton.cdiv(groups, 16)](
+            rounded, scales, x, width, GROUP, 16, gated_input, FP8_MAX, **pdl_arguments(x.device)
+        )
+        return matmul(rounded, weight, bias, gated=gated, x_scales=scales, dtype=x.dtype)
     warps = 4 if width <= 8192 else 16
-    _quantize[(rows,)](
-        rounded, row_scales, x, width, 256 * warps, gated_input, FP8_MAX,
+    _quantize_rows[(rows,)](
+        rounded, scales, x, width, 256 * warps, gated_input, FP8_MAX,
         num_warps=warps, **pdl_arguments(x.device),
     )  # fmt: skip
     # The tensor cores' own sums err by less than bfloat16 rounds, but by more than float16 does.
     # With a bias, cuBLAS has no such kernel for long rows.
-    fast = x.dtype == torch.bfloat16 and bias is None
-    out = torch._scaled_mm(
-        rounded, weight.T, row_scales, scales[None], bias, out_dtype=x.dtype, use_fast_accum=fast
-    )
+    fast, by_row = x.dtype == torch.bfloat16 and bias is None, F.ScalingType.RowWise
+    out = F.scaled_mm(
+        rounded, weight.values.T, scales.view(-1, 1), by_row, weight.scales.view(1, -1), by_row,
+        bias=bias, output_dtype=x.dtype, use_fast_accum=fast,
+    )  # fmt: skip
     return silu_mul(out) if gated else out

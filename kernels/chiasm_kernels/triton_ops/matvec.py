@@ -13,9 +13,20 @@ from chiasm_kernels.triton_ops.pointwise import silu_mul
 
 
 @triton.jit
+def widen(weights, DTYPE: tl.constexpr):
+    """Bytes stand for FP8 on a GPU that lacks it. Shifted, they read as fp16 numbers over 256."""
+    if weights.dtype == tl.uint8:
+        bits = weights.to(tl.uint16)
+        return (((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True) * 256).to(
+            DTYPE
+        )
+    return weights.to(DTYPE)
+
+
+@triton.jit
 def _weights(starts, columns, IN: tl.constexpr):
     weights = tl.load(starts + columns, columns < IN, 0.0, eviction_policy="evict_first")
-    return weights.to(tl.float32)
+    return widen(weights, tl.float32)
 
 
 @triton.jit
@@ -47,9 +58,12 @@ def _matvec(
     if bias is not None:
         result += tl.load(bias + rows, rows < OUT)
     if GATED:
-        result *= tl.sigmoid(result) * tl.sum(up, 1)
+        factor = tl.sum(up, 1)
         if scales is not None:
-            result *= tl.load(scales + OUT + rows, rows < OUT)
+            factor *= tl.load(scales + OUT + rows, rows < OUT)
+        if bias is not None:
+            factor += tl.load(bias + OUT + rows, rows < OUT)
+        result *= tl.sigmoid(result) * factor
     tl.store(out + rows, result, rows < OUT)
 
 
@@ -66,7 +80,7 @@ def matvec(
     assert x.is_contiguous() and weight.is_contiguous()
     size_out, size_in = len(weight) // (2 if gated else 1), weight.shape[1]
     out = x.new_empty(1, size_out, dtype=dtype or x.dtype)
-    rows, block, warps = _tiling(size_in, weight.itemsize)
+    rows, block, warps = _block_sizes(size_in, weight.itemsize)
     _matvec[(triton.cdiv(size_out, rows),)](
         out, x, weight, scales, bias, size_out, size_in, gated, rows, block,
         num_warps=warps, **pdl_arguments(x.device),
@@ -74,7 +88,7 @@ def matvec(
     return out
 
 
-def _tiling(size_in: int, itemsize: int) -> tuple[int, int, int]:
+def _block_sizes(size_in: int, itemsize: int) -> tuple[int, int, int]:
     """A program's rows, the columns it loads at once, and its warps. Measured on an H200."""
     if itemsize == 1:
         return 2, 512, 1
@@ -88,16 +102,22 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    """cuBLAS applies GELU in its tanh form, which errs less than the rounding that it saves."""
+    """cuBLAS applies GELU in its tanh form, which errs less than the rounding that it saves.
+
+    The call is private and has no public form. It takes 104 µs in place of 141 for 8 tiles on an
+    H200.
+    """
     if x.is_cuda and x.itemsize == 2 and bias is not None and activation in ("gelu", "gelu_tanh"):
         return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
     return reference.activated_linear(x, weight, bias, activation)
 
 
-def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if len(x) == 1:
-        return matvec(x, weight, gated=True)
-    return fused_gated_linear(x, weight) if can_fuse(x, weight) else silu_mul(F.linear(x, weight))
+        return matvec(x, weight, bias=bias, gated=True)
+    if bias is None and can_fuse(x, weight):
+        return fused_gated_linear(x, weight)
+    return silu_mul(F.linear(x, weight, bias))
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:

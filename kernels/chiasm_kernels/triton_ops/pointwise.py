@@ -9,32 +9,33 @@ from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_argumen
 
 
 @triton.jit
-def _embed(out, tokens, draws, table, first_id, ids, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _embed(out, tokens, sampled, table, first_id, ids, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     token = tl.load(tokens + row)
-    entry = tl.where(token < 0, tl.load(draws - 1 - token, token < 0), token) - first_id
+    entry = tl.where(token < 0, tl.load(sampled - 1 - token, token < 0), token) - first_id
     held = (entry >= 0) & (entry < ids) & (columns < WIDTH)
     values = tl.load(table + entry.to(tl.int64) * WIDTH + columns, held, 0.0)
     tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
 
 
-def embed(out: Tensor, tokens: Tensor, draws: Tensor, table: Tensor, first_id: int) -> None:
+def embed(out: Tensor, tokens: Tensor, sampled: Tensor, table: Tensor, first_id: int) -> None:
     rows, width = out.shape
     _embed[rows, triton.cdiv(width, 1024)](
-        out, tokens, draws, table, first_id, len(table), width, 1024
+        out, tokens, sampled, table, first_id, len(table), width, 1024
     )
 
 
 @triton.jit
 def _add_norm(
     out, residual, update, scale, weight, bias, eps,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr, CENTER: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, CENTER: tl.constexpr, OFFSET: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gain = tl.load(weight + columns, inside).to(tl.float32)
+    gain = tl.load(weight + columns, inside).to(tl.float32) + OFFSET
     await_inputs(PDL)
     x = tl.load(residual + at, inside, 0.0)
     if update is not None:
@@ -60,13 +61,14 @@ def add_norm(
     scale: Tensor | None = None,
     bias: Tensor | None = None,
     center: bool = False,
+    offset: float = 0.0,
 ) -> Tensor:
     rows, width = residual.shape
     assert residual.is_contiguous() and (update is None or update.is_contiguous())
     out = torch.empty_like(residual, dtype=weight.dtype)
     padded = triton.next_power_of_2(width)
     _add_norm[(rows,)](
-        out, residual, update, scale, weight, bias, eps, width, padded, center,
+        out, residual, update, scale, weight, bias, eps, width, padded, center, offset,
         num_warps=min(max(padded // 512, 1), 16), **pdl_arguments(out.device),
     )  # fmt: skip
     return out
@@ -89,5 +91,25 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     out = gate_up.new_empty(rows, width)
     _silu_mul[rows, triton.cdiv(width, 2048)](
         out, gate_up, width, 2048, **pdl_arguments(out.device)
+    )
+    return out
+
+
+@triton.jit
+def _sigmoid_mul(out, x, gate, stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    await_inputs(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    value = tl.load(x + row * WIDTH + columns, inside).to(tl.float32)
+    value *= tl.sigmoid(tl.load(gate + row * stride + columns, inside).to(tl.float32))
+    tl.store(out + row * WIDTH + columns, value, inside)
+
+
+def sigmoid_mul(x: Tensor, gate: Tensor) -> Tensor:
+    assert x.is_contiguous()
+    (rows, width), out = x.shape, torch.empty_like(x)
+    _sigmoid_mul[rows, triton.cdiv(width, 2048)](
+        out, x, gate, gate.stride(0), width, 2048, **pdl_arguments(x.device)
     )
     return out

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_kernels.reference import FILTER_SUPPORT, RESIZE_ONE
+from chiasm_kernels.reference.resample import FILTER_SUPPORT, RESIZE_ONE
 
 
 @triton.jit
@@ -27,7 +27,7 @@ def _resample(
     ACROSS: tl.constexpr, SUPPORT: tl.constexpr, ONE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Fills [rows, columns] of bytes. One weight serves a tile's whole column, or its row."""
+    """Fills [rows, columns] of bytes. A filter weight serves a block's whole column, or its row."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     if ACROSS:
@@ -57,15 +57,15 @@ def _resample(
 def resize(image: Tensor, width: int, height: int, filter: str) -> Tensor:
     assert image.is_contiguous() and image.shape[2] == 3
     support = int(FILTER_SUPPORT[filter])
-    for axis, new, tile in ((1, width, (8, 128)), (0, height, (1, 1024))):
+    for axis, new, block in ((1, width, (8, 128)), (0, height, (1, 1024))):
         shape = list(image.shape)
         old, shape[axis] = shape[axis], new
         if old != new:
             out, sizes = image.new_empty(shape), (shape[0], 3 * shape[1])
             assert max(image.numel(), out.numel()) < 1 << 31
             reach = math.ceil(support * max(1, old / new))
-            _resample[tuple(map(triton.cdiv, sizes, tile))](
-                out, image, *sizes, old, new, reach, axis == 1, support, RESIZE_ONE, *tile
+            _resample[tuple(map(triton.cdiv, sizes, block))](
+                out, image, *sizes, old, new, reach, axis == 1, support, RESIZE_ONE, *block
             )
             image = out
     return image

@@ -1,4 +1,4 @@
-"""Sampling without a sort: top-k by bisection, and top-p by drawing again."""
+"""Sampling without a sort: top-k by bisection, and top-p by rejection."""
 
 import torch
 import triton
@@ -46,7 +46,7 @@ def _mix(bits):
 def _gumbel(ids, low_key, high_key):
     bits = _mix(_mix(ids.to(tl.uint32) ^ low_key) ^ high_key)
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1.0 - 2.0**-24)
-    # The smallest uniforms win the draw, and 1 - u would lose their digits.
+    # The smallest uniforms give the largest noise, and 1 - u would lose their digits.
     series = uniform * (1.0 + uniform * (0.5 + uniform / 3.0))
     return -tl.log(tl.where(uniform < 0.01, series, -tl.log(1.0 - uniform)))
 
@@ -57,7 +57,7 @@ def _first_best(best, best_ids, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def _draw(
+def _gumbel_max(
     row, cut, peak, inverse_temperature, min_p, key, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ):
     """A token from those of at least `cut`, and their mass."""
@@ -99,17 +99,17 @@ def _sample(tokens, logits, stride, settings, keys, VOCAB: tl.constexpr, BLOCK: 
         key = keys + 2 * index
         if (top_k > 0) & (top_k < VOCAB):
             cut = _kth_largest(row, top_k, cut, peak, VOCAB, BLOCK)
-        token, mass = _draw(row, cut, peak, inverse_temperature, min_p, key, VOCAB, BLOCK)
+        token, mass = _gumbel_max(row, cut, peak, inverse_temperature, min_p, key, VOCAB, BLOCK)
         # The noise is fixed, so a winner that lies in the nucleus would have won among it alone.
-        unsure = top_p < 1
-        while unsure:
-            drawn = tl.load(row + token)
+        rejected = top_p < 1
+        while rejected:
+            candidate = tl.load(row + token)
             likelier, above, _below = _weigh_above(
-                row, drawn, peak, inverse_temperature, VOCAB, BLOCK
+                row, candidate, peak, inverse_temperature, VOCAB, BLOCK
             )
-            unsure = (likelier >= top_p * mass) & (drawn < peak)
-            if unsure:
-                token, _mass = _draw(
+            rejected = (likelier >= top_p * mass) & (candidate < peak)
+            if rejected:
+                token, _mass = _gumbel_max(
                     row, above, peak, inverse_temperature, min_p, key, VOCAB, BLOCK
                 )
     tl.store(tokens + index, token)

@@ -1,18 +1,14 @@
-"""Attention within each tile of the vision tower.
-
-A class token makes 1,024 patches 1,025 tokens, for which cuDNN pays a whole block of keys. Here it
-only starts the running softmax.
-"""
-
-import math
+"""Bidirectional attention in the vision tower: over tiles of one size, or segments of any."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from chiasm_kernels import reference
-from chiasm_kernels.triton_ops.devices import hopper_multiprocessors
+from chiasm_kernels import gpus, reference
+from chiasm_kernels.attention_metadata import VARLEN_BLOCK_TOKENS
+from chiasm_kernels.triton_ops.attention import softmax_scale
+from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 
 _QUERIES = 64
 
@@ -23,6 +19,7 @@ def _attend_in_tile(
     TOKENS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
+    """The class token only starts the running softmax. cuDNN would pay a block of keys for it."""
     first_row, column = tl.program_id(2) * TOKENS, tl.program_id(1) * SIZE
     tokens = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)[:, None]
     channels = column + tl.arange(0, SIZE)[None, :]
@@ -45,10 +42,10 @@ def _attend_in_tile(
 
 
 def tile_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """cuDNN keeps wider heads, other cards, and tiles that have no class token."""
+    """Wider heads, other GPUs and tiles without a class token go to cuDNN."""
     _, tokens, _, size = q.shape
     fits = size == 64 and q.itemsize == 2 and tokens > 1 and tokens % 64 == 1
-    if fits and q.stride() == k.stride() == v.stride() and hopper_multiprocessors(q.device):
+    if fits and q.stride() == k.stride() == v.stride() and gpus.is_hopper(q.device):
         return attend_after_class_token(q, k, v)
     return reference.tile_attention(q, k, v)
 
@@ -59,7 +56,102 @@ def attend_after_class_token(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     out = q.new_empty(tiles * tokens, heads * size)
     blocks = [TensorDescriptor.from_tensor(x.view(out.shape), [keys, size]) for x in (k, v)]
     _attend_in_tile[triton.cdiv(tokens, _QUERIES), heads, tiles](
-        out, q, k, v, *blocks, math.log2(math.e) / math.sqrt(size),
+        out, q, k, v, *blocks, softmax_scale(size),
         tokens, heads, size, q.stride(1), _QUERIES, keys, num_stages=2,
     )  # fmt: skip
     return out
+
+
+@triton.jit
+def _load_rows(start, first: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, inside):
+    """WIDTH channels from `first`, of the rows that begin at `start` [n, 1]."""
+    channels = first + tl.arange(0, WIDTH)[None, :]
+    if first + WIDTH > SIZE:
+        inside = channels < SIZE if inside is None else inside & (channels < SIZE)
+    return tl.load(start + channels) if inside is None else tl.load(start + channels, inside, 0.0)
+
+
+@triton.jit
+def _fold_keys(
+    total, total_rest, mass, peak, q, q_rest, keys, values, stride, start, stop, scale,
+    SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+):  # fmt: skip
+    """Adds KEYS keys to the running softmax. None past `stop` is read: it is another picture's."""
+    rows = start + tl.arange(0, KEYS)
+    at, inside = rows[:, None] * stride, (rows < stop)[:, None] if MASKED else None
+    scores = tl.dot(q, _load_rows(keys + at, 0, MAIN, SIZE, inside).T, input_precision="ieee")
+    if REST > 0:
+        k = _load_rows(keys + at, MAIN, REST, SIZE, inside)
+        scores = tl.dot(q_rest, k.T, scores, input_precision="ieee")
+    if MASKED:
+        scores = tl.where((rows < stop)[None, :], scores, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights, fade = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+    mass, weights = mass * fade + tl.sum(weights, 1), weights.to(q.dtype)
+    v = _load_rows(values + at, 0, MAIN, SIZE, inside)
+    total = tl.dot(weights, v, total * fade[:, None], input_precision="ieee")
+    if REST > 0:
+        v_rest = _load_rows(values + at, MAIN, REST, SIZE, inside)
+        total_rest = tl.dot(weights, v_rest, total_rest * fade[:, None], input_precision="ieee")
+    return total, total_rest, mass, new_peak
+
+
+@triton.jit
+def _varlen(
+    out, queries, keys, values, table, stride, scale,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Heads of 72 or 80 are multiplied as 64 + 16 channels, which wastes less than 128."""
+    await_inputs(PDL)
+    entry, column = table + 4 * tl.program_id(0), tl.program_id(1) * SIZE
+    tokens = tl.program_id(2) * QUERIES + tl.arange(0, QUERIES)[:, None]
+    count = tl.load(entry + 1)
+    if count <= tl.program_id(2) * QUERIES:
+        return
+    rows, inside = tl.load(entry) + tokens, tokens < count
+    start, stop = tl.load(entry + 2), tl.load(entry + 3)
+    q = _load_rows(queries + rows * stride + column, 0, MAIN, SIZE, inside)
+    total = tl.zeros((QUERIES, MAIN), tl.float32)
+    q_rest, total_rest = q, tl.zeros((QUERIES, 1), tl.float32)
+    if REST > 0:
+        q_rest = _load_rows(queries + rows * stride + column, MAIN, REST, SIZE, inside)
+        total_rest = tl.zeros((QUERIES, REST), tl.float32)
+    mass, peak = tl.zeros((QUERIES,), tl.float32), tl.full((QUERIES,), -float("inf"), tl.float32)
+    whole = start + (stop - start) // KEYS * KEYS
+    for first in range(start, whole, KEYS):
+        total, total_rest, mass, peak = _fold_keys(
+            total, total_rest, mass, peak, q, q_rest, keys + column, values + column, stride,
+            first, stop, scale, SIZE, MAIN, REST, KEYS, False,
+        )  # fmt: skip
+    if whole < stop:
+        total, total_rest, mass, peak = _fold_keys(
+            total, total_rest, mass, peak, q, q_rest, keys + column, values + column, stride,
+            whole, stop, scale, SIZE, MAIN, REST, KEYS, True,
+        )  # fmt: skip
+    target, channels = out + rows * (HEADS * SIZE) + column, tl.arange(0, MAIN)[None, :]
+    tl.store(target + channels, total / mass[:, None], inside & (channels < SIZE))
+    if REST > 0:
+        others = MAIN + tl.arange(0, REST)[None, :]
+        tl.store(target + others, total_rest / mass[:, None], inside & (others < SIZE))
+
+
+def varlen_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
+    (tokens, heads, size), stride = q.shape, q.stride(0)
+    assert q.stride() == k.stride() == v.stride() and len(k) * stride < 1 << 31
+    main = max(16, 1 << size.bit_length() - 1)
+    rest = max(16, triton.next_power_of_2(size - main)) if size > main else 0
+    out, (queries, keys, warps, stages) = q.new_zeros(tokens, heads * size), _varlen_config(q)
+    _varlen[len(table), heads, VARLEN_BLOCK_TOKENS // queries](
+        out, q, k, v, table, stride, softmax_scale(size), heads, size, main, rest, queries, keys,
+        num_warps=warps, num_stages=stages, **pdl_arguments(q.device),
+    )  # fmt: skip
+    return out
+
+
+def _varlen_config(q: Tensor) -> tuple[int, int, int, int]:
+    """Queries and keys in a block, warps, and pipeline stages."""
+    if q.itemsize > 2 or not gpus.has_tensor_cores(q.device):
+        return 32, 32, 4, 1
+    return 128, 64, 8, 3

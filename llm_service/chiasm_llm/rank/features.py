@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 
 class FeatureReader:
+    """Copies a step's feature rows from the shared pages into the model's inputs."""
+
     def __init__(self, arena: Arena, device: torch.device) -> None:
         self._pages = torch.from_numpy(arena)
         self._copier = Copier(device)
@@ -25,10 +27,14 @@ class FeatureReader:
             with contextlib.suppress(RuntimeError):  # the next launch reports that error again
                 torch.ones(1, device=device)
 
-    def fill(self, step: Step, embeddings: Tensor) -> None:
+    def fill(self, step: Step, embeddings: Tensor, deepstack: Tensor) -> None:
+        hidden = embeddings.shape[1]
         uploaded = self._copier.upload([self._rows(features) for features in step.features])
         for features, rows in zip(step.features, uploaded, strict=True):
-            embeddings[features.row : features.row + features.count] = rows
+            at = slice(features.row, features.row + features.count)
+            embeddings[at] = rows[:, :hidden]
+            if deepstack.numel():
+                deepstack[at] = rows[:, hidden:].unflatten(1, (-1, hidden))
 
     def _rows(self, features: Features) -> Tensor:
         if features.wide is None:

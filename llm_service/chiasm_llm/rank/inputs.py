@@ -1,8 +1,10 @@
 """A step as one int32 array: rank 0 sends it to the others, and each copies it to its device."""
 
+import functools
 from array import array
 from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -10,35 +12,47 @@ import torch
 from torch import Tensor
 
 from chiasm_kernels import BLOCK_TOKENS, AttentionMetadata
-from chiasm_kernels.attention_metadata import most_splits, most_tiles, plan_attention
+from chiasm_kernels.attention_metadata import most_query_blocks, most_splits, plan_attention
+from chiasm_kernels.recurrent import CHUNK_TOKENS, Save, StateMetadata, StateTables, plan_states
 from chiasm_llm.scheduling.budget import Budget
-from chiasm_llm.scheduling.step import Step
+from chiasm_llm.scheduling.step import Chunk, Step
 
 # The id of a position whose embedding is zero on every rank: padding, or an image's row.
 NO_TOKEN = 2**31 - 1
-_HEADER_INTS = 8
 
 
 class Shape(NamedTuple):
-    """The rows of each table, padding included."""
+    """The sizes of a step's tables, padding included. A CUDA graph is captured for one shape."""
 
     tokens: int
+    # 3 under M-RoPE, else 1.
+    position_axes: int
     chunks: int
+    # The rows of the tables of `AttentionMetadata`, and then of `StateMetadata`.
     decodes: int
     splits: int
-    tiles: int
+    query_blocks: int
+    state_decodes: int = 0
+    state_sequences: int = 0
+    state_segments: int = 0
+    state_chunks: int = 0
 
-    def offsets(self) -> list[int]:
-        """Where tokens, positions, slots, last rows, decodes, splits, tiles and blocks begin."""
-        sizes = [self.tokens] * 3 + [self.chunks, 4 * self.decodes, 4 * self.splits, 4 * self.tiles]
-        offsets = [_HEADER_INTS]
-        for size in sizes:
-            # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
-            offsets.append(offsets[-1] + -(-size // 4) * 4)
-        return offsets
+
+_HEADER_INTS = len(Shape._fields) + 2
+
+
+@functools.lru_cache(256)
+def _offsets(shape: Shape) -> list[int]:
+    """Where tokens, positions, slots, last rows, each table, and the block numbers begin."""
+    tokens, axes, chunks, *tables = shape
+    sizes = [_HEADER_INTS, tokens, tokens * axes, tokens, chunks, *(4 * rows for rows in tables)]
+    # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
+    return list(accumulate(size + -size % 4 for size in sizes))
 
 
 class Header(NamedTuple):
+    """The start of a plan, which every rank reads on the host."""
+
     shape: Shape
     # Without padding.
     chunks: int
@@ -47,7 +61,7 @@ class Header(NamedTuple):
 
     @classmethod
     def of(cls, plan: Tensor) -> "Header":
-        *shape, chunks, copies, _ = plan[:_HEADER_INTS].tolist()
+        *shape, chunks, copies = plan[:_HEADER_INTS].tolist()
         return cls(Shape(*shape), chunks, copies)
 
 
@@ -56,26 +70,38 @@ class Inputs:
     """Views of a plan on the device."""
 
     tokens: Tensor
+    # [tokens], or [tokens, 3] under M-RoPE.
     positions: Tensor
     slots: Tensor
-    # The row of each chunk's last token.
+    # The batch row of each chunk's last token.
     last_rows: Tensor
-    metadata: AttentionMetadata
+    attention: AttentionMetadata
+    states: StateMetadata
 
     @classmethod
     def of(cls, plan: Tensor, shape: Shape) -> "Inputs":
-        _, *tables, blocks = plan.tensor_split(shape.offsets())
-        tokens, positions, slots = (table[: shape.tokens] for table in tables[:3])
-        metadata = AttentionMetadata(blocks, *(table.view(-1, 4) for table in tables[4:]))
-        return cls(tokens, positions, slots, tables[3][: shape.chunks], metadata)
+        _, tokens, positions, slots, last_rows, *flat, blocks = plan.tensor_split(_offsets(shape))
+        tables = [table.view(-1, 4) for table in flat]
+        return cls(
+            tokens[: shape.tokens],
+            positions[: shape.tokens * shape.position_axes].view(shape.tokens, -1).squeeze(1),
+            slots[: shape.tokens],
+            last_rows[: shape.chunks],
+            AttentionMetadata(blocks, *tables[:3]),
+            StateMetadata(blocks, *tables[3:]),
+        )
 
 
 class Packer:
-    """With `bucketed`, pads each step to one of the few shapes that have a CUDA graph."""
+    """Writes steps as plans. With `bucketed`, each is padded to a shape that has a CUDA graph."""
 
-    def __init__(self, budget: Budget, kv_heads: int, *, bucketed: bool) -> None:
+    def __init__(
+        self, budget: Budget, *, wave: int, mrope: bool, state_blocks: int, bucketed: bool
+    ) -> None:
+        self.state_blocks = state_blocks
         self._budget = budget
-        self._kv_heads = kv_heads
+        self._wave = wave
+        self._axes = 3 if mrope else 1
         self._bucketed = bucketed
         self.chunk_buckets = _buckets(budget.requests, [1, 2, 4, 8, 16, 24], {32: 16, 256: 64})
         self._token_buckets = _buckets(budget.tokens, [16, 32, 48], {64: 64, 512: 128})
@@ -87,8 +113,10 @@ class Packer:
 
     def capacity(self, max_model_len: int) -> int:
         """The length of the longest plan."""
-        blocks = self._budget.requests * (max_model_len // BLOCK_TOKENS + 3)
-        return max(shape.offsets()[-1] for shape in self.shapes()) + blocks
+        requests = self._budget.requests
+        blocks = requests * (max_model_len // BLOCK_TOKENS + 3)
+        states = (2 * requests + self._budget.snapshots) * self.state_blocks
+        return max(_offsets(shape)[-1] for shape in self.shapes()) + blocks + states
 
     def logit_rows(self, chunks: int) -> int:
         return _round_up(chunks, self.chunk_buckets) if self._bucketed else chunks
@@ -99,39 +127,36 @@ class Packer:
 
     def pack(self, step: Step) -> Tensor:
         chunks = step.chunks
-        tables = plan_attention(((c.start, c.count, c.blocks) for c in chunks), self._kv_heads)
+        attention = plan_attention(((c.start, c.count, c.blocks) for c in chunks), self._wave)
+        states = StateTables(attention.blocks)
+        if self.state_blocks:
+            states = plan_states(map(_state_saves, chunks), attention.blocks)
+        tables = [attention.decodes, attention.splits, attention.query_blocks]
+        tables += [states.decodes, states.sequences, states.segments, states.chunks]
         tokens, positions, slots, last_rows = array("i"), array("i"), array("i"), array("i")
         for chunk in chunks:
             position, stop = chunk.start, chunk.start + chunk.count
             tokens += chunk.tokens
-            positions.extend(range(chunk.rope_offset + position, chunk.rope_offset + stop))
+            positions.extend(self._positions(chunk))
             while position < stop:
                 block, offset = divmod(position, BLOCK_TOKENS)
                 slot, run = chunk.blocks[block] * BLOCK_TOKENS + offset, BLOCK_TOKENS - offset
                 slots.extend(range(slot, slot + min(run, stop - position)))
                 position += run
             last_rows.append(len(tokens) - 1)
-
         if not self._bucketed:
-            sizes = (len(table) // 4 for table in (tables.decodes, tables.splits, tables.tiles))
-            shape = Shape(len(tokens), len(chunks), *sizes)
-        elif tables.tiles:
+            shape = Shape(len(tokens), self._axes, len(chunks), *(len(t) // 4 for t in tables))
+        elif attention.query_blocks:
             shape = self._mixed_shape(_round_up(len(tokens), self._token_buckets))
         else:
             shape = self._decode_shape(_round_up(len(tokens), self.chunk_buckets))
-        tail = tables.blocks + array("i", [*step.copies, *step.copies.values()])
-        plan = _blank(Header(shape, len(chunks), len(step.copies)), len(tail))
-        parts = (
-            tokens,
-            positions,
-            slots,
-            last_rows,
-            tables.decodes,
-            tables.splits,
-            tables.tiles,
-            tail,
+
+        tail = attention.blocks + array("i", [*step.copies, *step.copies.values()])
+        plan, offsets = (
+            _blank(Header(shape, len(chunks), len(step.copies)), len(tail)),
+            _offsets(shape),
         )
-        offsets = shape.offsets()
+        parts = tokens, positions, slots, last_rows, *tables, tail
         for offset, part in zip(offsets, parts, strict=True):
             plan[offset : offset + len(part)] = part
         for features in step.features:
@@ -139,19 +164,41 @@ class Packer:
             plan[start : start + features.count] = NO_TOKEN
         return torch.from_numpy(plan)
 
+    def _positions(self, chunk: Chunk) -> "range | array[int]":
+        first = chunk.rope_offset + chunk.start
+        if self._axes == 1:
+            return range(first, first + chunk.count)
+        if chunk.positions is not None:
+            return chunk.positions
+        if chunk.count == 1:
+            return array("i", (first,) * 3)
+        return array("i", np.arange(first, first + chunk.count, dtype=np.int32).repeat(3).tobytes())
+
     def _decode_shape(self, tokens: int) -> Shape:
-        return Shape(tokens, tokens, tokens, most_splits(tokens, self._kv_heads), 0)
+        splits, states = most_splits(tokens, self._wave), tokens if self.state_blocks else 0
+        return Shape(tokens, self._axes, tokens, tokens, splits, 0, states)
 
     def _mixed_shape(self, tokens: int) -> Shape:
         chunks = _round_up(min(tokens, self._budget.requests), self.chunk_buckets)
-        tiles = most_tiles(tokens, min(self._budget.prefills, tokens // 2))
-        return Shape(tokens, chunks, chunks, most_splits(chunks, self._kv_heads), tiles)
+        prefills = min(self._budget.prefills, tokens // 2)
+        attention = chunks, most_splits(chunks, self._wave), most_query_blocks(tokens, prefills)
+        if not self.state_blocks:
+            return Shape(tokens, self._axes, chunks, *attention)
+        segments = prefills + min(self._budget.snapshots, tokens)
+        states = chunks, prefills, segments, tokens // CHUNK_TOKENS + segments
+        return Shape(tokens, self._axes, chunks, *attention, *states)
+
+
+def _state_saves(chunk: Chunk) -> tuple["array[int] | None", list[Save]]:
+    assert chunk.state
+    saves: list[Save] = [(length - chunk.start, blocks) for length, blocks in chunk.state.snapshots]
+    return chunk.state.source, [*saves, (chunk.count, chunk.state.target)]
 
 
 def _blank(header: Header, tail: int) -> np.ndarray:
-    tokens, positions, slots, last_rows, *_, end = header.shape.offsets()
+    tokens, positions, slots, last_rows, *_, end = _offsets(header.shape)
     plan = np.zeros(end + tail, np.int32)
-    plan[:tokens] = [*header.shape, header.chunks, header.copies, 0]
+    plan[:_HEADER_INTS] = [*header.shape, header.chunks, header.copies]
     plan[tokens:positions] = NO_TOKEN
     plan[slots:last_rows] = -1
     return plan

@@ -5,44 +5,51 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from chiasm_kernels import BLOCK_TOKENS
+from chiasm_llm.rank.cache import Cache
 from chiasm_llm.rank.inputs import Header, Inputs, Packer, Shape
 from chiasm_llm.rank.model.decoder import Decoder
 
 
 class ModelRunner:
-    """Its buffers never move, so that CUDA graphs can read them."""
+    """Runs the decoder on plans. Its buffers never move, so that CUDA graphs can read them."""
 
     def __init__(
-        self, decoder: Decoder, packer: Packer, blocks: int, on_progress: Callable[[], None]
+        self,
+        decoder: Decoder,
+        packer: Packer,
+        cache: Cache,
+        deepstack_levels: int,
+        on_progress: Callable[[], None],
     ) -> None:
         self.packer = packer
+        self.cache = cache
         self._decoder = decoder
         self._on_progress = on_progress
-        spec, like = decoder.spec, decoder.embedding
-        self.cache = like.new_empty(
-            spec.layers, 2, blocks, len(decoder.shard.kv_heads), BLOCK_TOKENS, spec.head_size
-        )
+        spec, like, tokens = decoder.spec, decoder.embedding, packer.shapes()[0].tokens
         self._plan = like.new_zeros(packer.capacity(spec.max_positions), dtype=torch.int32)
-        self._residual = like.new_zeros(packer.shapes()[0].tokens, spec.hidden, dtype=torch.float32)
-        self._draws = like.new_zeros(packer.chunk_buckets[-1], dtype=torch.int32)
+        self._residual = like.new_zeros(tokens, spec.hidden, dtype=torch.float32)
+        self._deepstack = self._residual.new_zeros(tokens, deepstack_levels, spec.hidden)
+        self._sampled = like.new_zeros(packer.chunk_buckets[-1], dtype=torch.int32)
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Inputs, Tensor]] = {}
 
-    def forward(self, plan: Tensor, fill: Callable[[Tensor], None] | None = None) -> Tensor:
-        """Returns each chunk's logits. On rank 0, `fill` writes image rows into the embeddings."""
+    def forward(self, plan: Tensor, fill: Callable[[Tensor, Tensor], None] | None = None) -> Tensor:
+        """Returns each chunk's logits.
+
+        On rank 0, `fill` writes image rows into the embeddings, and into the DeepStack inputs.
+        """
         header, decoder = Header.of(plan), self._decoder
         on_device = self._plan[: len(plan)]
         on_device.copy_(plan.pin_memory() if on_device.is_cuda else plan, non_blocking=True)
         if header.copies:
-            self._copy_blocks(*plan[-2 * header.copies :].view(2, -1).tolist())
-
+            self.cache.copy_blocks(*plan[-2 * header.copies :].view(2, -1).tolist())
         captured = self._graphs.get(header.shape)
         inputs = captured[1] if captured else Inputs.of(self._plan, header.shape)
-        residual = self._residual[: header.shape.tokens]
+
+        residual, deepstack = self._buffers(header.shape)
         first_id = decoder.shard.vocab.start
-        decoder.kernels.embed(residual, inputs.tokens, self._draws, decoder.embedding, first_id)
+        decoder.kernels.embed(residual, inputs.tokens, self._sampled, decoder.embedding, first_id)
         if fill is not None:
-            fill(residual)
+            fill(residual, deepstack.zero_())
         # Each row is zero on all ranks but one, so this sum also hands out the image rows.
         decoder.group.sum(residual)
         if captured:
@@ -50,22 +57,14 @@ class ModelRunner:
             graph.replay()
             self._on_progress()
         else:
-            hidden = decoder.forward(residual, inputs, self.cache, self._on_progress)
+            hidden = decoder.forward(residual, deepstack, inputs, self.cache, self._on_progress)
         return decoder.logits(hidden[: self.packer.logit_rows(header.chunks)])[: header.chunks]
 
-    def share_draws(self, chunks: int, draws: Tensor | None = None) -> None:
-        """Every rank feeds rank 0's `draws` to the next step, without the host reading them."""
-        if draws is not None:
-            self._draws[:chunks] = draws
-        self._decoder.group.copy_from_first(self._draws[:chunks])
-
-    def _copy_blocks(self, targets: list[int], sources: list[int]) -> None:
-        """One by one: a step rarely has many, and indexing by a tensor is slow to launch."""
-        blocks = [self.cache.select(2, source) for source in sources]
-        if not set(targets).isdisjoint(sources):
-            blocks = [block.clone() for block in blocks]
-        for target, block in zip(targets, blocks, strict=True):
-            self.cache.select(2, target).copy_(block)
+    def share_draws(self, chunks: int, tokens: Tensor | None = None) -> None:
+        """Every rank feeds rank 0's sampled tokens to the next step, on the device."""
+        if tokens is not None:
+            self._sampled[:chunks] = tokens
+        self._decoder.group.copy_from_first(self._sampled[:chunks])
 
     def warm_up(self, shapes: list[Shape], *, capture: bool) -> None:
         """Runs each shape once, so that nothing compiles later, and records its graph."""
@@ -74,8 +73,12 @@ class ModelRunner:
             self.forward(self.packer.blank(shape))
             if capture:
                 graph, inputs = torch.cuda.CUDAGraph(), Inputs.of(self._plan, shape)
-                residual = self._residual[: shape.tokens]
                 # NCCL's own threads go on calling CUDA meanwhile.
                 with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                    hidden = self._decoder.forward(residual, inputs, self.cache, self._on_progress)
+                    hidden = self._decoder.forward(
+                        *self._buffers(shape), inputs, self.cache, self._on_progress
+                    )
                 self._graphs[shape] = (graph, inputs, hidden)
+
+    def _buffers(self, shape: Shape) -> tuple[Tensor, Tensor]:
+        return self._residual[: shape.tokens], self._deepstack[: shape.tokens]

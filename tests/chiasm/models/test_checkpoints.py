@@ -72,8 +72,8 @@ def test_the_second_spelling_of_tensor_names(folder):
     [
         (None, {"architectures": ["MambaForCausalLM"]}, "the architecture MambaForCausalLM"),
         (None, {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
-        ("text_config", {"model_type": "qwen3_moe"}, "qwen3_moe"),
-        ("text_config", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ("text_config", {"model_type": "gemma3"}, "gemma3"),
+        ("text_config", {"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
         ("text_config", {"hidden_size": "wide"}, "bad value"),
         ("text_config", {"num_key_value_heads": 3}, "8 attention heads cannot share 3"),
         ("text_config", {"num_experts": 128}, "a mixture of experts"),
@@ -81,7 +81,7 @@ def test_the_second_spelling_of_tensor_names(folder):
         ("text_config", {"use_sliding_window": True}, "use_sliding_window"),
         ("text_config", {"quantization_config": {"load_in_8bit": True}}, "bitsandbytes"),
         ("text_config", {"quantization_config": AWQ | {"bits": 8}}, "AWQ with bits = 8"),
-        ("text_config", {"quantization_config": AWQ | {"group_size": 64}}, "group_size = 64"),
+        ("text_config", {"quantization_config": AWQ | {"group_size": 16}}, "group_size = 16"),
         ("text_config", {"quantization_config": AWQ | {"version": "GEMV"}}, "gemv"),
     ],
 )

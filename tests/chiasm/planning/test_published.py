@@ -48,7 +48,7 @@ PARAMETERS = {
 # Phi-3-vision stores the last block and the last norm of its tower, and uses neither.
 UNUSED = {"Phi-3-vision-128k-instruct": 12 * 1024**2 + 13 * 1024 + 2 * 1024}
 # An A40 or L40S has 45 GiB of its 48 GB to give.
-CARD = 45 << 30
+GPU_BYTES = 45 << 30
 
 
 class Counting(Weights):
@@ -121,14 +121,14 @@ def spec_of(name, folder):
     "name, ranks, weights_gb",
     [("InternVL2-Llama3-76B", 4, 141.1), ("InternVL2-Llama3-76B-AWQ", 2, 40.6)],
 )
-def test_the_76b_fits_on_48_gb_cards_beside_its_tower(name, ranks, weights_gb, tmp_path):
+def test_the_76b_fits_on_48_gb_gpus_beside_its_tower(name, ranks, weights_gb, tmp_path):
     spec = spec_of(name, tmp_path)
-    plan = plan_memory(spec, [CARD] * ranks, encoders_beside=[0])
+    plan = plan_memory(spec, [GPU_BYTES] * ranks, encoders_beside=[0])
     first, *others = plan.gpus
     assert plan.cache_tokens > 6 * spec.decoder.max_positions
-    assert sum(card.weight_bytes for card in plan.gpus) / 1e9 == pytest.approx(weights_gb, abs=0.1)
-    assert 11e9 < first.encoder_bytes < 15e9 and not any(card.encoder_bytes for card in others)
-    assert all(len(first.shard.mlp) < len(card.shard.mlp) for card in others)
+    assert sum(gpu.weight_bytes for gpu in plan.gpus) / 1e9 == pytest.approx(weights_gb, abs=0.1)
+    assert 11e9 < first.encoder_bytes < 15e9 and not any(gpu.encoder_bytes for gpu in others)
+    assert all(len(first.shard.mlp) < len(gpu.shard.mlp) for gpu in others)
     assert [n for shard in plan.shards for n in shard.mlp] == list(range(spec.decoder.mlp))
     assert all(shard.mlp.start % 128 == 0 for shard in plan.shards)
 
@@ -144,6 +144,8 @@ def test_the_mlp_stays_even_where_memory_is_ample(tmp_path):
 
 
 def test_a_model_that_does_not_fit(tmp_path):
-    plan = plan_memory(spec_of("InternVL2-Llama3-76B", tmp_path), [CARD] * 2, encoders_beside=[0])
+    plan = plan_memory(
+        spec_of("InternVL2-Llama3-76B", tmp_path), [GPU_BYTES] * 2, encoders_beside=[0]
+    )
     assert plan.cache_tokens == 0
     assert all(line.endswith("GiB short") for line in plan.lines())

@@ -1,4 +1,4 @@
-"""Linear layers with 4-bit weights, laid out as `Packed` says.
+"""Linear layers with 4-bit weights in groups of 128, laid out as `Int4Weight` says.
 
 One token, or a small batch, unpacks them in registers and so reads a quarter of the bytes. For a
 large batch the products take longer than the reading, so cuBLAS gets an unpacked copy.
@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_kernels.packing import GROUP, Packed
+from chiasm_kernels import gpus
+from chiasm_kernels.quantized import GROUP, Int4Weight
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 from chiasm_kernels.triton_ops.pointwise import silu_mul
 
@@ -157,7 +158,7 @@ def _unpack(out, words, groups, COUNT: tl.constexpr, BLOCK: tl.constexpr, PDL: t
     tl.store(out + at.to(tl.int64)[:, None] * 128 + tl.arange(0, 128)[None, :], weight)
 
 
-def _one_token(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) -> Tensor:
+def _one_token(x: Tensor, weight: Int4Weight, bias: Tensor | None, gated: bool) -> Tensor:
     height, groups = weight.groups.shape
     out = x.new_empty(1, height // (1 + gated))
     rows, quarters = 16, min(max(triton.next_power_of_2(4 * groups), 32), 128)
@@ -168,7 +169,7 @@ def _one_token(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) -> T
     return out
 
 
-def _few_tokens(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) -> Tensor:
+def _few_tokens(x: Tensor, weight: Int4Weight, bias: Tensor | None, gated: bool) -> Tensor:
     (height, groups), rows = weight.groups.shape, 128
     blocks = triton.cdiv(height, rows)
     share = triton.cdiv(groups, max(1, _PROGRAMS // blocks))
@@ -184,7 +185,7 @@ def _few_tokens(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) -> 
     return out
 
 
-def _many_tokens(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) -> Tensor:
+def _many_tokens(x: Tensor, weight: Int4Weight, bias: Tensor | None, gated: bool) -> Tensor:
     count = weight.groups.numel()
     unpacked = x.new_empty(len(weight.groups), x.shape[1])
     _unpack[(triton.cdiv(count, 64),)](
@@ -194,13 +195,17 @@ def _many_tokens(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) ->
     return silu_mul(out) if gated else out
 
 
-def packed_linear(
-    x: Tensor, weight: Packed, bias: Tensor | None = None, *, gated: bool = False
+def int4_linear(
+    x: Tensor, weight: Int4Weight, bias: Tensor | None = None, *, gated: bool = False
 ) -> Tensor:
     assert x.is_contiguous() and x.shape[1] == GROUP * weight.groups.shape[1]
     if len(x) == 1:
         return _one_token(x, weight, bias, gated)
-    # fp32 has no tensor cores to fuse with.
-    if len(x) <= _MOST_FUSED_TOKENS and x.dtype != torch.float32:
+    # Without tensor cores, which fp32 never gets, cuBLAS is faster at any size.
+    if (
+        len(x) <= _MOST_FUSED_TOKENS
+        and x.dtype != torch.float32
+        and gpus.has_tensor_cores(x.device)
+    ):
         return _few_tokens(x, weight, bias, gated)
     return _many_tokens(x, weight, bias, gated)

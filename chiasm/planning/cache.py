@@ -1,0 +1,71 @@
+"""What each layer keeps for a request. The memory plan and the cache follow from this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from chiasm.models import DecoderSpec
+from chiasm.planning.sharding import Shard
+
+# Records begin on a multiple of this, so that kernels can load them in whole vectors.
+_RECORD_ALIGNMENT_BYTES = 64
+
+
+@dataclass(frozen=True)
+class PagedKv:
+    """A key and a value for every token."""
+
+    kv_heads: int
+    head_size: int
+    itemsize: int
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.kv_heads * self.head_size * self.itemsize
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """A state whose size does not depend on the tokens, as one record for each head."""
+
+    records: int
+    record_bytes: int
+
+
+CacheSpec = PagedKv | RecurrentState
+
+
+def cache_specs(spec: DecoderSpec, shard: Shard, itemsize: int) -> list[CacheSpec]:
+    """One for each layer."""
+    specs: list[CacheSpec] = [PagedKv(len(shard.kv_heads), spec.head_size, itemsize)] * spec.layers
+    if delta := spec.deltanet:
+        inputs = (delta.conv_width - 1) * (2 * delta.key_size + delta.value_size)
+        size = 4 * delta.key_size * delta.value_size + inputs * itemsize
+        state = RecurrentState(len(shard.value_heads), size + -size % _RECORD_ALIGNMENT_BYTES)
+        specs = [state if layer in delta.layers else kv for layer, kv in enumerate(specs)]
+    return specs
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """One rank's cache blocks. A block holds every layer's KV for some tokens, or else records.
+
+    So KV, live states and snapshots of states all draw on one pool.
+    """
+
+    specs: Sequence[CacheSpec]
+    block_tokens: int
+
+    @property
+    def record_bytes(self) -> int:
+        return max((s.record_bytes for s in self.specs if isinstance(s, RecurrentState)), default=0)
+
+    @property
+    def block_bytes(self) -> int:
+        token_bytes = sum(s.token_bytes for s in self.specs if isinstance(s, PagedKv))
+        return max(self.block_tokens * token_bytes, self.record_bytes)
+
+    @property
+    def state_blocks(self) -> int:
+        """The blocks that one state takes."""
+        records = sum(s.records for s in self.specs if isinstance(s, RecurrentState))
+        return records and -(-records // (self.block_bytes // self.record_bytes))

@@ -1,0 +1,114 @@
+"""The one factory of linear layers, for the decoder and the vision towers, in any weight format."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from chiasm_kernels import reference
+from chiasm_kernels.experts import ExpertWeights
+from chiasm_kernels.probes import Operation, Probes, random_normal
+from chiasm_kernels.quantized import Fp8Weight, Int4Weight, Weight, tensors_of
+from chiasm_kernels.selection import Kernels
+
+Linear = Callable[[Tensor], Tensor]
+# Takes the hidden state, the router's logits, the shared expert's result, and the tokens' slots.
+Experts = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
+
+# Between them, these batches reach each way in which a kernel multiplies.
+_PROBE_TOKENS = (1, 16, 32, 64, 100, 520)
+# Up to this batch, reading FP8 weights with scaled groups takes longer than multiplying them in 16
+# bits, so rounding the inputs would only cost accuracy.
+_MOST_UNROUNDED_TOKENS = 32
+
+
+def make_linear(
+    kernels: Kernels,
+    weight: Weight,
+    bias: Tensor | None = None,
+    *,
+    gated: bool = False,
+    activation: str | None = None,
+) -> Linear:
+    """With `gated`, `weight` is a gate's rows and then an up projection's, joined by SwiGLU."""
+    if isinstance(weight, Tensor):
+        weight = kernels.prepack(weight)
+        if activation:
+            return _bind(kernels, "activated_linear", weight, bias=bias, activation=activation)
+        return _bind(kernels, "gated_linear" if gated else "linear", weight, bias=bias)
+    if activation:
+        linear = make_linear(kernels, weight, bias)
+        return lambda x: reference.activate(linear(x), activation)
+    if not _rounds_inputs(kernels, weight):
+        return _bind(kernels, "quantized_linear", weight, bias=bias, gated=gated)
+    few, many = _by_batch(weight)
+    small = _bind(kernels, "quantized_linear", weight, few, bias=bias, gated=gated)
+    large = _bind(kernels, "w8a8_linear", weight, many, bias=bias, gated=gated)
+    return lambda x: small(x) if len(x) <= few[-1] else large(x)
+
+
+def make_gated_mlp(kernels: Kernels, gate_up: Weight, down: Weight) -> Linear:
+    """The down projection of SiLU of the gate projection, times the up projection."""
+    first, second = make_linear(kernels, gate_up, gated=True), make_linear(kernels, down)
+    if not (
+        isinstance(down, Fp8Weight) and not down.grouped and _rounds_inputs(kernels, gate_up, down)
+    ):
+        return lambda x: second(first(x))
+    # cuBLAS cannot gate its result, so the pass that rounds it for the next product does.
+    _, many = _by_batch(down)
+    ungated = _bind(kernels, "w8a8_linear", gate_up, many)
+    gating = _bind(kernels, "w8a8_linear", down, many, gated_input=True)
+    return lambda x: second(first(x)) if len(x) == 1 else gating(ungated(x))
+
+
+def make_head(kernels: Kernels, weight: Tensor) -> Linear:
+    """A layer with an fp32 result: the output head, or a router. `weight` stays readable."""
+    return _bind(kernels, "logits", weight, (1, 16))
+
+
+def make_experts(kernels: Kernels, weights: ExpertWeights, hidden: int, *, shared: bool) -> Experts:
+    def probe(operation: Operation, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        # The kernel's blocks follow the tokens that each expert gets.
+        batches = (1, *(n * weights.held // weights.per_token + 1 for n in (4, 16, 32, 64)))
+        return Probes(device, dtype, hidden).run_experts(operation, weights, batches, shared=shared)
+
+    variant = tuple(
+        tensor.shape for w in (weights.gate_up, weights.down) for tensor in tensors_of(w)
+    )
+    operation = kernels.for_weights("experts", variant, probe)
+    return lambda x, logits, added, slots: operation(x, logits, weights, added, slots)
+
+
+def _rounds_inputs(kernels: Kernels, *weights: Weight) -> bool:
+    """FP8 products need sizes that are multiples of 16."""
+    return kernels.fp8_products and all(
+        isinstance(weight, Fp8Weight) and not any(size % 16 for size in weight.shape)
+        for weight in weights
+    )
+
+
+def _by_batch(weight: Fp8Weight | Int4Weight) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The probes' batches that keep their inputs in 16 bits, and those that round them."""
+    most = _MOST_UNROUNDED_TOKENS if isinstance(weight, Fp8Weight) and weight.grouped else 1
+    at = _PROBE_TOKENS.index(most) + 1
+    return _PROBE_TOKENS[:at], _PROBE_TOKENS[at:]
+
+
+def _bind(
+    kernels: Kernels,
+    name: str,
+    weight: Weight,
+    batches: tuple[int, ...] = _PROBE_TOKENS,
+    **more: Any,
+) -> Linear:
+    def probe(operation: Operation, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        width = weight.shape[1] * (2 if more.get("gated_input") else 1)
+        return [
+            operation(random_normal(0, (n, width), device, dtype), weight, **more) for n in batches
+        ]
+
+    settings = [(key, isinstance(value, Tensor) or value) for key, value in more.items()]
+    variant = (*(tensor.shape for tensor in tensors_of(weight)), *settings)
+    return partial(kernels.for_weights(name, variant, probe), weight=weight, **more)

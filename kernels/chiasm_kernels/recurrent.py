@@ -1,0 +1,141 @@
+"""What the Gated DeltaNet kernels take: a layer's weights, its state, and a step's tables.
+
+A sequence's state lies in ordinary cache blocks, as one record for each layer and value head: an
+fp32 matrix [key_size, value_size], then the convolution's last inputs [width - 1, query + key +
+value]. Value heads that share a key head each keep a copy of its inputs, so that no two programs
+update the same record.
+"""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+# Tokens that the chunked delta rule solves together.
+CHUNK_TOKENS = 64
+# In place of a table: the sequence starts from zeros.
+NO_STATE = -1
+
+
+@dataclass(frozen=True)
+class DeltaNetWeights:
+    """One layer's parameters, apart from its projections."""
+
+    key_heads: int
+    key_size: int
+    # [width, channels]. The channels are all queries, then all keys, then all values.
+    conv: Tensor
+    # fp32 [value_heads]. A token's log decay is rate * softplus(a + dt_bias).
+    rates: Tensor
+    dt_bias: Tensor
+    # [value_size]
+    norm: Tensor
+    eps: float
+
+    @property
+    def value_heads(self) -> int:
+        return len(self.rates)
+
+    @property
+    def value_size(self) -> int:
+        return len(self.norm)
+
+
+@dataclass(frozen=True)
+class StateCache:
+    """One layer's view of the cache blocks."""
+
+    # Both are [blocks, records in a block, record], over the same memory: as fp32 for the matrices,
+    # and in the model's dtype for the convolution's inputs.
+    matrices: Tensor
+    histories: Tensor
+    # The number of this layer's first record within a state.
+    first_record: int
+
+    @classmethod
+    def of(cls, pool: Tensor, record_bytes: int, first_record: int) -> "StateCache":
+        """`pool` is [blocks, elements], in the model's dtype."""
+        record = record_bytes // pool.itemsize
+        records = pool[:, : pool.shape[1] // record * record].unflatten(1, (-1, record))
+        return cls(records.view(torch.float32), records, first_record)
+
+
+@dataclass(frozen=True, eq=False)
+class StateMetadata:
+    """A step's tables, as int32 tensors. A row of zeros does nothing.
+
+    `source` and `target` are offsets into `blocks`, at which a state's block numbers begin.
+    """
+
+    blocks: Tensor
+    # [n, 4] (1, source, target, 0): the one-token sequences, which are the batch's first rows.
+    decodes: Tensor
+    # [n, 4] (first segment, end of the segments, source, 0): a longer sequence.
+    sequences: Tensor
+    # [n, 4] (first chunk, first batch row, end of the rows, target): tokens up to a saved state.
+    segments: Tensor
+    # [n, 4] (first batch row, tokens, the sequence's earlier tokens in this step, source)
+    chunks: Tensor
+
+
+@dataclass
+class StateTables:
+    """`StateMetadata` on the host, flat."""
+
+    blocks: "array[int]"
+    decodes: list[int] = field(default_factory=list)
+    sequences: list[int] = field(default_factory=list)
+    segments: list[int] = field(default_factory=list)
+    chunks: list[int] = field(default_factory=list)
+
+    def to(self, device: torch.device) -> StateMetadata:
+        blocks, *tables = (
+            torch.tensor(values, dtype=torch.int32, device=device) for values in vars(self).values()
+        )
+        return StateMetadata(blocks, *(table.view(-1, 4) for table in tables))
+
+
+# A state's blocks, and how many of a sequence's new tokens it holds when it is written.
+Save = tuple[int, Sequence[int]]
+
+
+def plan_states(
+    sequences: Iterable[tuple[Sequence[int] | None, Sequence[Save]]], blocks: "array[int]"
+) -> StateTables:
+    """Each sequence is the state that it starts from, and those that it saves, up to its end.
+
+    The states' block numbers are appended to `blocks`.
+    """
+    tables, row = StateTables(blocks), 0
+
+    def table_of(state: Sequence[int]) -> int:
+        blocks.extend(state)
+        return len(blocks) - len(state)
+
+    for start, saves in sequences:
+        source = NO_STATE if start is None else table_of(start)
+        count, last = saves[-1]
+        if count == 1:
+            tables.decodes += (1, source, source if last is start else table_of(last), 0)
+        else:
+            first, done = len(tables.segments) // 4, 0
+            tables.sequences += (first, first + len(saves), source, 0)
+            for stop, state in saves:
+                tables.segments += (
+                    len(tables.chunks) // 4,
+                    row + done,
+                    row + stop,
+                    table_of(state),
+                )
+                for before in range(done, stop, CHUNK_TOKENS):
+                    tables.chunks += (
+                        row + before,
+                        min(CHUNK_TOKENS, stop - before),
+                        before,
+                        source,
+                    )
+                done = stop
+        row += count
+    return tables

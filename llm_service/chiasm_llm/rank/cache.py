@@ -1,0 +1,36 @@
+"""The cache blocks on a rank's device, and each layer's view of them."""
+
+import torch
+from torch import Tensor
+
+from chiasm.planning.cache import CacheLayout, PagedKv
+from chiasm_kernels.recurrent import StateCache
+
+
+class Cache:
+    """One pool of blocks. The scheduler decides whether a block holds KV or a part of a state."""
+
+    def __init__(self, layout: CacheLayout, blocks: int, like: Tensor) -> None:
+        self.pool = like.new_empty(blocks, layout.block_bytes // like.itemsize)
+        # By layer: keys and values, each [blocks, kv_heads, block tokens, head_size]; or its state.
+        self.kv: dict[int, tuple[Tensor, ...]] = {}
+        self.states: dict[int, StateCache] = {}
+        start = records = 0
+        for layer, spec in enumerate(layout.specs):
+            if isinstance(spec, PagedKv):
+                shape = torch.Size((2, spec.kv_heads, layout.block_tokens, spec.head_size))
+                self.kv[layer] = (
+                    self.pool.narrow(1, start, shape.numel()).unflatten(1, shape).unbind(1)
+                )
+                start += shape.numel()
+            else:
+                self.states[layer] = StateCache.of(self.pool, spec.record_bytes, records)
+                records += spec.records
+
+    def copy_blocks(self, targets: list[int], sources: list[int]) -> None:
+        """One by one: a step rarely has many, and indexing by a tensor is slow to launch."""
+        blocks = [self.pool[source] for source in sources]
+        if not set(targets).isdisjoint(sources):
+            blocks = [block.clone() for block in blocks]
+        for target, block in zip(targets, blocks, strict=True):
+            self.pool[target].copy_(block)
