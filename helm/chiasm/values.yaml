@@ -18,14 +18,14 @@ image:
   pullSecrets: []
 
 gpu:
-  # Without, everything runs on CPUs.
+  # With false, everything runs on CPUs.
   enabled: true
   resource: nvidia.com/gpu
   runtimeClassName: ""
 
 # The longest that a pod may take to download and load the model.
 startupTimeoutSeconds: 3600
-# What running requests get when a pod is stopped.
+# The time that running requests get to finish when a pod is stopped.
 drainTimeoutSeconds: 120
 # "::" in an IPv6 cluster.
 listenAddress: 0.0.0.0
@@ -68,9 +68,9 @@ tracing:
   # An OTLP/gRPC collector, as in http://collector.monitoring:4317.
   endpoint: ""
 
-# Each of the next three also takes these, which go into its pods as they are: env, volumes,
+# gateway, encoder and llm each also take these keys, which go into their pods unchanged: env, volumes,
 # volumeMounts, nodeSelector, tolerations, affinity, topologySpreadConstraints, priorityClassName,
-# podLabels and podAnnotations. `args` are more options of its command (docs/options.md).
+# podLabels and podAnnotations. `args` are more options for the command (docs/options.md).
 gateway:
   replicas: 2
   args: []
@@ -83,15 +83,15 @@ gateway:
     enabled: false
     minReplicas: 2
     maxReplicas: 16
-    # Of the requested CPU. Keep that at 1, which is all that a gateway's event loop can use.
+    # A percentage of the CPU request. Keep the request at 1 core, all that an event loop can use.
     cpuPercent: 60
     behavior: {}
 
 encoder:
   # Turn it off for a text-only model.
   enabled: true
-  # Runs one encoder process in each LLM container, on its GPUs. Only `args` then applies here, and is
-  # added to the LLM's, so that an option which both have applies to both.
+  # Runs one encoder process in each LLM container, on its GPUs. Of the values below, only `args` is
+  # then used. It is added to llm.args, so an option that both services have applies to both.
   colocate: false
   replicas: 1
   args: []
@@ -101,18 +101,18 @@ encoder:
   # Whether an upgrade starts a new pod before it stops an old one, which takes spare GPUs. `auto`
   # does so only for a single replica.
   surge: auto
-  # This and the LLM's need a custom metrics API, such as prometheus-adapter's.
+  # This autoscaler and the LLM's need a custom metrics API, such as prometheus-adapter's.
   autoscaling:
     enabled: false
     minReplicas: 1
     maxReplicas: 8
-    tilesWaiting: 24
+    tilesWaiting: 16
     behavior:
       scaleDown: {stabilizationWindowSeconds: 600}
 
 llm:
   replicas: 1
-  # A replica's GPUs, and the pods that share them equally.
+  # `tp` is a replica's number of GPUs, and `nodes` the number of pods that share them equally.
   tp: 1
   nodes: 1
   args: []
