@@ -4,6 +4,8 @@ from enum import StrEnum
 
 
 class Code(StrEnum):
+    """The `code` of an error in every protocol."""
+
     INVALID_REQUEST = "invalid_request"
     INVALID_IMAGE = "invalid_image"
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
@@ -33,15 +35,21 @@ HTTP_STATUS = {
 
 
 class ChiasmError(Exception):
-    """A request's failure. `param` names the field at fault, where one is."""
+    """A request's failure.
 
-    def __init__(self, code: Code, message: str, param: str | None = None) -> None:
+    `param` names the field at fault, where one is. `retry_after_s` is for `Code.OVERLOADED`.
+    """
+
+    def __init__(
+        self, code: Code, message: str, param: str | None = None, *, retry_after_s: int = 1
+    ) -> None:
         # It may quote a lone surrogate from the request, which no protocol can carry.
         message = message.encode(errors="replace").decode()
         super().__init__(code, message, param)
         self.code = code
         self.message = message
         self.param = param
+        self.retry_after_s = retry_after_s
 
     def __str__(self) -> str:
         return self.message

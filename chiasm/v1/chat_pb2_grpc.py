@@ -67,7 +67,8 @@ class ChatServiceServicer:
     def Chat(self, request, context):
         """Streams the answer, and then one message with the usage. It checks, answers and fails exactly as
         POST /v1/chat/completions does, with the statuses listed at ErrorCode. Cancelling the call, or
-        passing its deadline, stops the work. A call changes no state, so it may be retried.
+        passing its deadline, stops the work. A call changes no state, so it may be retried. The
+        trailer "chiasm-ignored-fields" names any settings that do not apply to the model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,11 +1,14 @@
 """Starts a gateway, serves with it, and drains it."""
 
 import asyncio
+import io
 import logging
+import time
 from ipaddress import ip_address
 
+import PIL.Image
+
 from chiasm.core.errors import ChiasmError, Code, FatalError
-from chiasm.models import describe
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.observe.observer import Observer, observing
 from chiasm.options import CommonOptions, GatewayOptions
@@ -17,16 +20,22 @@ from chiasm.transport.addresses import address, listen
 from chiasm.transport.http import HttpServer
 from chiasm.transport.rpc import Server
 from chiasm.transport.tls import Tls
-from chiasm_gateway.chat import Chat
-from chiasm_gateway.health import Health
-from chiasm_gateway.jobs import Jobs
-from chiasm_gateway.keys import ApiKeys
-from chiasm_gateway.llm_client import LlmClient
-from chiasm_gateway.media import Media
-from chiasm_gateway.records import Records, publish_backends
-from chiasm_gateway.rest.app import create_app
-from chiasm_gateway.rest.guards import guarded
-from chiasm_gateway.servicer import SERVICE, KeyCheck, Servicer
+from chiasm_gateway.api.auth import ApiKeys
+from chiasm_gateway.api.grpc import SERVICE, KeyCheck, Servicer
+from chiasm_gateway.api.handling import Gateway
+from chiasm_gateway.api.http.app import create_app
+from chiasm_gateway.api.http.guards import guarded
+from chiasm_gateway.api.records import Records, publish_backends
+from chiasm_gateway.backend.health import Health
+from chiasm_gateway.backend.llm_client import LlmClient
+from chiasm_gateway.generation.answers import Answers
+from chiasm_gateway.generation.model import ServedModel
+from chiasm_gateway.generation.preparer import Preparer
+from chiasm_gateway.generation.request import Decoding, Request, Tenant
+from chiasm_gateway.media.sizing import ImagePart, SizeSetting
+from chiasm_gateway.media.sources import SourcePolicy
+from chiasm_gateway.memory import Memory
+from chiasm_gateway.prompting.conversation import Conversation, Message
 
 log = logging.getLogger(__name__)
 
@@ -46,27 +55,29 @@ async def serve(
 async def _serve(
     model: str, llm_targets: str, common: CommonOptions, own: GatewayOptions, observer: Observer
 ) -> None:
-    keys, tls, media = ApiKeys(own.read_api_keys()), tls_for_clients(own), Media(own)
-    records = Records(observer)
+    keys = ApiKeys(own.read_api_keys(), share_cache=own.share_cache_between_tenants)
+    tls, sources = tls_for_clients(own), SourcePolicy(own)
+    records = Records(observer, keys.tenant_names)
     socket, rpc = listen(own.host, own.port), _grpc_server(own, KeyCheck(keys, records), tls)
     checkpoint = await asyncio.to_thread(Checkpoint.open, model, common.revision)
     identity = checkpoint.identity(weights=False)
     llm = LlmClient(llm_targets, identity, tls_between_services(common))
-    chat = Chat(checkpoint, describe(checkpoint), llm, own.chat_template)
-    jobs, health = Jobs(checkpoint, chat, media, own.model_name or model), Health(chat)
-    publish_backends(observer.metrics, health, llm, jobs.model_name)
-    app = create_app(jobs, health, records, common.request_timeout)
-    guard = guarded(app, keys, listed(own.allow_origins), records)
+    served, memory = ServedModel(checkpoint, own), Memory(own.request_memory_mib << 20)
+    preparer, answers = Preparer(served, llm, sources, memory), Answers(llm, served.tokenizer)
+    gateway = Gateway(served, llm, memory, preparer, answers, records, common.request_timeout)
+    health = Health(llm)
+    publish_backends(observer.metrics, health, llm, served.names[0])
+    guard = guarded(create_app(gateway, health), keys, listed(own.allow_origins), records)
     http = HttpServer(guard, own.tls_cert, own.tls_key)
     observer.problem = lambda: health.own_problem() if http.started else "still starting"
     if rpc:
-        Servicer(rpc, jobs, records, identity, common.request_timeout)
+        Servicer(rpc, gateway, keys, identity)
         await rpc.start()
         if not keys and not ip_address(socket.getsockname()[0]).is_loopback:
             log.warning("anyone who can reach %s can use this server: set --api-keys", own.host)
 
     async def come_up() -> None:
-        await health.test(common.request_timeout)
+        await health.test(lambda: _self_test(gateway))
         heap.freeze()
         log.info("ready at %s%s", own.url, f", and gRPC on port {rpc.port}" if rpc else "")
         while True:
@@ -90,6 +101,30 @@ async def _serve(
         await asyncio.wait([working], timeout=common.drain_timeout)
         llm.close(ChiasmError(Code.BACKEND_UNAVAILABLE, "The gateway shut down (--drain-timeout)."))
         await asyncio.wait([working, stopping or working], timeout=_FLUSH_S)
+
+
+async def _self_test(gateway: Gateway) -> None:
+    """Sends one small request through every service."""
+
+    async def ask(*parts: str | ImagePart) -> None:
+        request = Request(Conversation([Message("user", parts)]), Decoding(max_tokens=1))
+        deadline = time.monotonic() + gateway.timeout_s
+        with gateway.memory.account() as account:
+            job = await gateway.preparer.prepare(lambda: request, 0, Tenant(), account)
+            async for _ in gateway.answers.stream(job, deadline, account):
+                pass
+
+    if gateway.model.spec.vision and gateway.model.max_images:
+        file = io.BytesIO()
+        PIL.Image.linear_gradient("L").save(file, "JPEG")
+        smallest = SizeSetting("", {"max_tiles": 1, "min_pixels": 1, "max_pixels": 256 * 256})
+        try:
+            return await ask(ImagePart(file.getvalue(), [smallest]), "Hi")
+        except ChiasmError as error:
+            # A context too short for any image can still serve text.
+            if error.code != Code.CONTEXT_LENGTH_EXCEEDED:
+                raise
+    return await ask("Hi")
 
 
 def _grpc_server(own: GatewayOptions, check: KeyCheck, tls: Tls | None) -> Server | None:

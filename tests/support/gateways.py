@@ -1,16 +1,21 @@
-"""More gateways in front of a running server's LLM service, and checks that API tests share."""
+"""Gateways for tests, in a process of their own or in this one, and checks that API tests share."""
 
+import asyncio
 import contextlib
 import functools
 import re
+import threading
 from pathlib import Path
 
 import grpc
+import httpx
 import openai
 import pytest
 
+from chiasm.options import CommonOptions, GatewayOptions
 from chiasm.v1 import chat_pb2_grpc
-from tests.support.servers import Gateway, eventually
+from tests.support.ports import free_port
+from tests.support.servers import Chatting, Gateway, eventually
 
 SHARED = Path(__file__).parents[3] / "shared"
 END = 2043  # <|im_end|> of the tiny model
@@ -37,7 +42,62 @@ def gateway_beside(server, model, *arguments, env=None):
 
 
 @functools.cache
+def _background_loop():
+    """One for all, since gRPC's asyncio API does not share its threads well between loops."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def in_background(coroutine):
+    return asyncio.run_coroutine_threadsafe(coroutine, _background_loop())
+
+
+class InProcess(Chatting):
+    """The clients of a gateway that runs in this process."""
+
+    def __init__(self):
+        self.port, self.grpc_port = free_port(), free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        trust = {"trust_env": False, "verify": False, "timeout": 120}
+        self.http = httpx.Client(base_url=self.url, **trust)
+
+    @functools.cached_property
+    def client(self):
+        url = f"{self.url}/v1"
+        return openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=self.http)
+
+
+@contextlib.contextmanager
+def gateway_in_process(model, llm_address, **options):
+    """Starts in a small part of the time that a process takes. Its log goes to `caplog`."""
+    from chiasm_gateway.service import serve
+
+    gateway = InProcess()
+    own = GatewayOptions(port=gateway.port, grpc_port=gateway.grpc_port, **options)
+
+    async def start():
+        common = CommonOptions(drain_timeout=1)
+        return asyncio.ensure_future(serve(str(model), llm_address, None, common, own))
+
+    async def stop():
+        serving.cancel()
+        await serving
+
+    serving = in_background(start()).result()
+    try:
+        eventually(lambda: serving.done() or gateway.healthy(), timeout_s=120)
+        assert not serving.done()
+        yield gateway
+    finally:
+        in_background(stop()).result(60)
+        gateway.http.close()
+
+
+@functools.cache
 def grpc_address(gateway):
+    if isinstance(gateway, InProcess):
+        return f"127.0.0.1:{gateway.grpc_port}"
     found = eventually(lambda: re.search(r"gRPC on port (\d+)", gateway.log))
     return f"127.0.0.1:{found[1]}"
 

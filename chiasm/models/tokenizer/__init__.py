@@ -16,13 +16,15 @@ _PREFER_PIECES = ("internlm2", "internvl_chat")
 
 
 class Tokenizer:
+    """A checkpoint's tokenizer. `opening` is the BOS token, if it writes one."""
+
     def __init__(self, vocabulary: Vocabulary, opening: str) -> None:
         self._vocabulary = vocabulary
         self._added = vocabulary.added
         # The special tokens, which only a template may write.
         self.controls = {token.text: i for i, token in self._added.items() if token.control}
         # What `skip_special_tokens` leaves out of an answer.
-        self.special_ids = frozenset(i for i, t in self._added.items() if t.special or t.control)
+        self.special_ids = frozenset(i for i, t in self._added.items() if t.skipped)
         self._words = {token.text: i for i, token in self._added.items() if not token.control}
         longest_first = sorted(self._words, key=len, reverse=True)
         self._word = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -49,6 +51,10 @@ class Tokenizer:
             elif text := _strip(before, piece, after):
                 ids += self._vocabulary.encode(text, first=not ids)
         return ids
+
+    def decode(self, ids: list[int]) -> str:
+        """The text of these tokens, special ones included."""
+        return b"".join(map(self.bytes_of, ids)).decode(errors="replace")
 
     def _bytes_of(self, token_id: int) -> bytes:
         """May be part of a character. Empty for an id that has no token."""

@@ -17,7 +17,7 @@ _QWEN_WORDS = (
 
 
 class Bpe:
-    """Byte-level, or converted from SentencePiece."""
+    """A BPE vocabulary: byte-level, or converted from SentencePiece."""
 
     def __init__(self, checkpoint: Checkpoint, added: dict[int, Added]) -> None:
         source = checkpoint.text("tokenizer.json")

@@ -13,6 +13,8 @@ _NUL = "\U0010ffff"
 
 
 class Pieces:
+    """A SentencePiece vocabulary."""
+
     def __init__(self, checkpoint: Checkpoint, added: dict[int, Added]) -> None:
         model: Any = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
         model.ParseFromString((checkpoint.folder / "tokenizer.model").read_bytes())
@@ -24,7 +26,7 @@ class Pieces:
             if piece.piece == "\0":
                 piece.piece, self._has_nul = _NUL, True
             elif piece.type != piece.UNKNOWN and token_id in self.added:
-                # Or the text [UNUSED_TOKEN_145] would end a turn of InternLM2.
+                # Otherwise the text [UNUSED_TOKEN_145] would end a turn of InternLM2.
                 piece.type = piece.CONTROL if self.added[token_id].control else piece.type
         # A model with a dummy prefix adds it after every added token too, unless `legacy` is off.
         config, normalizer = checkpoint.json("tokenizer_config.json"), model.normalizer_spec

@@ -7,12 +7,19 @@ from chiasm.models.checkpoint import Checkpoint
 
 # Some vocabularies have these as ordinary tokens, which would let a user end a turn.
 CONTROLS = ("<s>", "</s>", "<|im_start|>", "<|im_end|>", "<img>", "</img>", "<IMG_CONTEXT>")
-# InternVL flags these as special, but users write them in questions.
-_GROUNDING = ("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>")
+# These are flagged as special, but users write them in questions.
+_GROUNDING = (
+    *("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>"),
+    *(f"<|{tag}_{end}|>" for tag in ("object_ref", "box", "quad") for end in ("start", "end")),
+)
+# The gateway reads these in an answer's text, so they are text even where a file flags them.
+_MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
 @dataclass(frozen=True)
 class Added:
+    """A token that is matched by its text, before the tokenizer's model sees that text."""
+
     text: str
     special: bool
     # Whether it swallows the whitespace on that side.
@@ -21,10 +28,18 @@ class Added:
 
     @property
     def control(self) -> bool:
-        return self.text in CONTROLS or (self.special and self.text not in _GROUNDING)
+        """Whether only a chat template may write it."""
+        return self.text in CONTROLS or (self.skipped and self.text not in _GROUNDING)
+
+    @property
+    def skipped(self) -> bool:
+        """Whether `skip_special_tokens` leaves it out of an answer."""
+        return self.text in CONTROLS or (self.special and self.text not in _MARKUP)
 
 
 class Vocabulary(Protocol):
+    """A tokenizer's model, in whichever kind of file the checkpoint has it."""
+
     added: dict[int, Added]
 
     def encode(self, text: str, *, first: bool) -> list[int]:
@@ -35,7 +50,10 @@ class Vocabulary(Protocol):
 
 
 def read_added(checkpoint: Checkpoint) -> dict[int, Added]:
-    """added_tokens.json is the older list. It has no flags, and omits tokens that rename an id."""
+    """The added tokens by id. added_tokens.json is the older list.
+
+    That file has no flags, and omits tokens that rename an id.
+    """
     added = {i: Added(text, True) for text, i in checkpoint.json("added_tokens.json").items()}
     listed = checkpoint.json("tokenizer_config.json").get("added_tokens_decoder", {})
     for token_id, token in listed.items():

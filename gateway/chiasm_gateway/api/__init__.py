@@ -1,0 +1,1 @@
+"""The protocols that clients speak. Each parses into `generation.request.Request`."""

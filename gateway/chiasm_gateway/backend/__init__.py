@@ -1,0 +1,1 @@
+"""The gateway's side of the LLM service: its client, and its health."""

@@ -1,0 +1,387 @@
+"""Runs generations on the LLM replicas, over one gRPC stream to each."""
+
+import asyncio
+import contextlib
+import contextvars
+import itertools
+import logging
+import time
+from array import array
+from collections import deque
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import grpc
+import msgspec
+
+from chiasm.core.errors import ChiasmError, Code, internal
+from chiasm.core.generation import FinishReason, Generation, Image, Logprobs, Prefill, Token
+from chiasm.models.checkpoint import Identity
+from chiasm.observe.origin import onward_headers
+from chiasm.runtime.process import first_to_end
+from chiasm.transport import codec
+from chiasm.transport.replicas import PROBE_TIMEOUT_S, Replica, Replicas
+from chiasm.transport.tls import Tls
+from chiasm.v1 import llm_pb2, llm_pb2_grpc
+from chiasm_gateway.backend.pacing import Pacer
+from chiasm_gateway.memory import Account
+
+log = logging.getLogger(__name__)
+
+# Image bytes in one message. More would hold up the other requests on the stream.
+_PAYLOAD_BYTES = 1 << 20
+# Keeps a reply to a slow client under 4 MiB, even with 20 alternatives for each token.
+_TOKENS_AT_ONCE = 256
+# The memory of a token that waits for a slow client, and of each of its alternatives.
+_TOKEN_BYTES, _ALTERNATIVE_BYTES = 320, 80
+# Waiting tokens are charged this many at a time, to keep the account's lock off the hot path.
+_CHARGE_EVERY = 64
+_FINISH_REASONS: dict[int, FinishReason] = {
+    llm_pb2.FINISH_REASON_STOP: "stop",
+    llm_pb2.FINISH_REASON_LENGTH: "length",
+}
+
+
+@dataclass(frozen=True)
+class LlmInfo:
+    """What an LLM replica last reported of itself."""
+
+    identity: Identity
+    max_model_len: int
+    max_model_len_reason: str
+    encoder_problem: str
+    running: int
+    waiting: int
+    used_blocks: int
+    total_blocks: int
+    kernel_fallbacks: Mapping[str, str]
+
+
+class ContextLimit(NamedTuple):
+    """The most tokens in a prompt and its answer, and a sentence on what sets that."""
+
+    tokens: int
+    reason: str
+
+
+class Caller:
+    """What the generations of one request have in common."""
+
+    def __init__(self, deadline: float, account: Account) -> None:
+        self.deadline = deadline
+        self.account = account
+        # While the generations share their images: the id of the Share on each stream.
+        self.shares: dict[_Stream, int] | None = None
+
+    @contextlib.contextmanager
+    def sharing_images(self) -> Iterator["Caller"]:
+        """In the block, all generations have the same images, which go to a replica only once."""
+        shares: dict[_Stream, int] = {}
+        self.shares = shares
+        try:
+            yield self
+        finally:
+            for stream, share_id in shares.items():
+                stream.cancel(share_id)
+
+
+async def _probe(channel: grpc.aio.Channel) -> LlmInfo:
+    stub = llm_pb2_grpc.LlmServiceStub(channel)
+    info = await stub.Info(llm_pb2.LlmServiceInfoRequest(), timeout=PROBE_TIMEOUT_S)
+    return LlmInfo(
+        codec.identity_of_message(info.model),
+        info.max_model_len,
+        info.max_model_len_reason,
+        info.encoder_problem,
+        info.load.running,
+        info.load.waiting,
+        info.load.used_blocks,
+        info.load.total_blocks,
+        dict(info.kernel_fallbacks),
+    )
+
+
+class LlmClient:
+    """The client of all LLM replicas. It routes each generation, and moves it if one is lost."""
+
+    def __init__(self, targets: str, identity: Identity, tls: Tls | None = None) -> None:
+        self.replicas = Replicas("LLM service", targets, identity, _probe, tls)
+        self._streams: dict[Replica[LlmInfo], _Stream] = {}
+        self._pacer = Pacer()
+        self._closed: ChiasmError | None = None
+
+    def limits(self) -> LlmInfo:
+        """The report of the most limited replica, whose limits hold wherever a request goes."""
+        if problem := self.replicas.problem():
+            raise ChiasmError(Code.BACKEND_UNAVAILABLE, problem)
+        return min((info for _, info in self.replicas.up()), key=lambda info: info.max_model_len)
+
+    def context_limit(self, default_tokens: int) -> ContextLimit:
+        """Unlike `limits`, this does not raise while no replica is up."""
+        known = [
+            ContextLimit(i.max_model_len, i.max_model_len_reason) for _, i in self.replicas.up()
+        ]
+        return min(known, default=ContextLimit(default_tokens, ""))
+
+    def close(self, error: ChiasmError) -> None:
+        """Ends every generation, running or future, with this error."""
+        self._closed = error
+        for stream in self._streams.values():
+            stream.fail(error)
+
+    async def generate(self, generation: Generation, caller: Caller) -> AsyncGenerator[list[Token]]:
+        """Yields tokens as they come. If a replica is lost, another resumes after those yielded."""
+        tried: list[Replica[LlmInfo]] = []
+        output = array("I")
+        # Of the weights that began the answer.
+        digest: str | None = None
+        while self._closed is None:
+            replica = self._choose(generation, tried + self._with_other_weights(digest))
+            assert replica.info
+            weights_digest = replica.info.identity.weights_digest
+            tried.append(replica)
+            resumed = msgspec.structs.replace(generation, output_ids=output.tolist())
+            try:
+                with replica.loaded(), self._stream(replica).open(resumed, caller) as inbox:
+                    while True:
+                        tokens = await inbox.take()
+                        digest = weights_digest
+                        output.extend([token.id for token in tokens])
+                        yield tokens
+                        if tokens[-1].finish_reason:
+                            return
+            except ChiasmError as error:
+                if inbox.overflowed:
+                    raise
+                unfit = self._with_other_weights(digest)
+                can_move = self.replicas.has_other(tried + unfit)
+                if can_move and self.replicas.may_retry(error, tried):
+                    continue
+                if error.code == Code.BACKEND_UNAVAILABLE and self._closed is None:
+                    await self.replicas.refresh(replica)
+                    if unfit and not can_move:
+                        why = "The other replicas have other weights, and cannot continue it."
+                        raise ChiasmError(error.code, f"{error.message} {why}") from None
+                raise
+        raise self._closed
+
+    def _with_other_weights(self, digest: str | None) -> list[Replica[LlmInfo]]:
+        """The replicas that must not continue an answer, as in a rolling update to a fine-tune."""
+        if digest is None:
+            return []
+        up = self.replicas.up()
+        return [r for r, info in up if info.identity.weights_digest != digest]
+
+    def _choose(self, generation: Generation, avoid: list[Replica[LlmInfo]]) -> Replica[LlmInfo]:
+        """Equal prompts and equal pictures go to the same replica, which has them cached."""
+        if not generation.images:
+            return self.replicas.choose(repr(generation.prompt_ids[:128]).encode(), avoid)
+        no_encoder = avoid + [r for r, info in self.replicas.up() if info.encoder_problem]
+        # With no encoder anywhere, the picture may still be in a prefix cache.
+        avoid = no_encoder if self.replicas.has_other(no_encoder) else avoid
+        return self.replicas.choose(generation.images[0].data[-1024:], avoid)
+
+    def _stream(self, replica: Replica[LlmInfo]) -> "_Stream":
+        if replica not in self._streams or self._streams[replica].ended:
+            self._streams = {r: s for r, s in self._streams.items() if not s.ended}
+            self._streams[replica] = _Stream(replica, self.replicas, self._pacer)
+        return self._streams[replica]
+
+
+class _Inbox:
+    """One generation's tokens. They pile up while its client is slow, which stalls no other."""
+
+    def __init__(self, account: Account, alternatives: int) -> None:
+        self.tokens: list[Token] = []
+        self.error: ChiasmError | None = None
+        self.arrived = asyncio.Event()
+        # Whether the error is that the gateway has no memory for more tokens.
+        self.overflowed = False
+        self._account = account
+        self._token_bytes = _TOKEN_BYTES + alternatives * _ALTERNATIVE_BYTES
+        self._charged_tokens = 0
+
+    def put(self, token: Token) -> None:
+        """The account is charged for the longest backlog so far."""
+        self.tokens.append(token)
+        if len(self.tokens) >= self._charged_tokens + _CHARGE_EVERY:
+            self._charged_tokens += _CHARGE_EVERY
+            try:
+                self._account.charge(_CHARGE_EVERY * self._token_bytes)
+            except ChiasmError as error:
+                self.error, self.overflowed = error.with_traceback(None), True
+
+    async def take(self) -> list[Token]:
+        while not self.tokens:
+            if self.error:
+                raise ChiasmError(self.error.code, self.error.message)
+            self.arrived.clear()
+            await self.arrived.wait()
+        tokens, self.tokens = self.tokens[:_TOKENS_AT_ONCE], self.tokens[_TOKENS_AT_ONCE:]
+        return tokens
+
+
+class _Stream:
+    """The Generate call to one replica, which carries all of the requests to it."""
+
+    def __init__(
+        self, replica: Replica[LlmInfo], replicas: Replicas[LlmInfo], pacer: Pacer
+    ) -> None:
+        self.ended = False
+        self._pacer = pacer
+        self._call = llm_pb2_grpc.LlmServiceStub(replica.channel).Generate()
+        self._inboxes: dict[int, _Inbox] = {}
+        self._ids = itertools.count()
+        # Submissions and cancellations, which overtake the payloads of large images.
+        self._urgent: deque[llm_pb2.GenerateRequest] = deque()
+        self._payloads: deque[tuple[int, int, memoryview]] = deque()
+        self._share_ids: set[int] = set()
+        self._wake = asyncio.Event()
+        # The task outlives the request that starts it, whose id must not be in its log lines.
+        running = self._run(replica, replicas)
+        self._task = asyncio.create_task(running, context=contextvars.Context())
+
+    @contextlib.contextmanager
+    def open(self, generation: Generation, caller: Caller) -> Iterator[_Inbox]:
+        """Leaving the block before the generation has ended cancels it."""
+        request_id = next(self._ids)
+        message = llm_pb2.GenerateRequest(request_id=request_id, submit=_submit(generation))
+        message.submit.timeout_s = max(1e-3, caller.deadline - time.monotonic())
+        if caller.shares is None or not generation.images:
+            self._add_images(message.submit, request_id, generation.images)
+        else:
+            if self not in caller.shares:
+                caller.shares[self] = self._share(generation.images)
+            message.submit.shared_images = caller.shares[self]
+        inbox = _Inbox(caller.account, generation.sampling.top_logprobs or 0)
+        self._inboxes[request_id] = inbox
+        self._send(message)
+        del message
+        try:
+            yield inbox
+        finally:
+            if self._inboxes.pop(request_id, None):
+                self.cancel(request_id)
+
+    def cancel(self, request_id: int) -> None:
+        self._share_ids.discard(request_id)
+        if self._payloads:  # they would keep the files of a request that has ended
+            self._payloads = deque(part for part in self._payloads if part[0] != request_id)
+        self._send(llm_pb2.GenerateRequest(request_id=request_id, cancel={}))
+
+    def fail(self, error: ChiasmError) -> None:
+        self.ended = True
+        self._call.cancel()
+        for inbox in self._inboxes.values():
+            inbox.error = error
+            inbox.arrived.set()
+        self._inboxes.clear()
+
+    def _share(self, images: Sequence[Image]) -> int:
+        message = llm_pb2.GenerateRequest(request_id=next(self._ids), share={})
+        self._add_images(message.share, message.request_id, images)
+        self._share_ids.add(message.request_id)
+        self._send(message)
+        return message.request_id
+
+    def _add_images(
+        self, message: llm_pb2.Submit | llm_pb2.Share, request_id: int, images: Sequence[Image]
+    ) -> None:
+        """What does not fit the message is queued as payloads."""
+        room = _PAYLOAD_BYTES
+        for index, image in enumerate(images):
+            data = image.data[:room]
+            message.images.add(
+                data=data, size=len(image.data), **msgspec.structs.asdict(image.limits)
+            )
+            for start in range(len(data), len(image.data), _PAYLOAD_BYTES):
+                part = memoryview(image.data)[start : start + _PAYLOAD_BYTES]
+                self._payloads.append((request_id, index, part))
+            room -= len(data)
+
+    def _send(self, message: llm_pb2.GenerateRequest) -> None:
+        self._urgent.append(message)
+        self._wake.set()
+
+    async def _run(self, replica: Replica[LlmInfo], replicas: Replicas[LlmInfo]) -> None:
+        problem = "its stream ended"
+        try:
+            await first_to_end(self._read(), self._write())
+        except grpc.aio.AioRpcError as failure:
+            problem = codec.error_of_call(failure).message
+            replicas.mark_down(replica, problem)
+        except Exception as error:
+            log.exception("the stream to %s failed", replica.address)
+            self.fail(internal(error))
+        finally:
+            message = f"The LLM service at {replica.address} was lost ({problem})."
+            self.fail(ChiasmError(Code.BACKEND_UNAVAILABLE, message))
+
+    async def _write(self) -> None:
+        # When the call breaks, the reader learns why.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            while True:
+                if self._urgent:
+                    await self._call.write(self._urgent.popleft())
+                elif self._payloads:
+                    request_id, image, data = self._payloads.popleft()
+                    if request_id in self._inboxes or request_id in self._share_ids:
+                        payload = llm_pb2.Payload(image=image, data=bytes(data))
+                        await self._call.write(
+                            llm_pb2.GenerateRequest(request_id=request_id, payload=payload)
+                        )
+                else:
+                    self._wake.clear()
+                    await self._wake.wait()
+        await asyncio.Future()
+
+    async def _read(self) -> None:
+        async for response in self._call:
+            paced = []
+            for update in response.updates:
+                if (inbox := self._inboxes.get(update.request_id)) is None:
+                    continue
+                if update.HasField("error"):
+                    inbox.error = codec.error_of_message(update.error)
+                else:
+                    inbox.put(_token(update))
+                if inbox.error or update.finish_reason:
+                    del self._inboxes[update.request_id]
+                if inbox.overflowed:
+                    self.cancel(update.request_id)
+                # An answer's first token and its end never wait.
+                if inbox.error or update.finish_reason or inbox.tokens[-1].prefill:
+                    inbox.arrived.set()
+                else:
+                    paced.append(inbox.arrived)
+            self._pacer.set_soon(paced)
+
+
+def _submit(generation: Generation) -> llm_pb2.Submit:
+    sampling = msgspec.structs.asdict(generation.sampling)
+    sampling["banned_sequences"] = [{"ids": ids} for ids in generation.sampling.banned_sequences]
+    return llm_pb2.Submit(
+        prompt_ids=generation.prompt_ids,
+        spans=[msgspec.structs.asdict(span) for span in generation.spans],
+        sampling=sampling,
+        max_tokens=generation.max_tokens,
+        stop_token_ids=generation.stop_token_ids,
+        output_ids=generation.output_ids,
+        metadata=onward_headers(),
+        tenant=generation.tenant,
+        tenant_weight=generation.tenant_weight,
+        priority=generation.priority,
+        cache_salt=generation.cache_salt,
+        cache_points=generation.cache_points,
+    )
+
+
+def _token(update: llm_pb2.Update) -> Token:
+    logprobs = prefill = None
+    if update.HasField("logprobs"):
+        found = update.logprobs
+        logprobs = Logprobs(found.logprob, list(found.top_ids), list(found.top_logprobs))
+    if update.HasField("prefill"):
+        prefill = Prefill(*(getattr(update.prefill, name) for name in Prefill.__struct_fields__))
+    return Token(update.token_id, _FINISH_REASONS.get(update.finish_reason), logprobs, prefill)

@@ -1,0 +1,95 @@
+"""A request that is ready to run, and what its answers come back as."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from chiasm.core.generation import FinishReason, Prefill, Sampling, Token
+from chiasm_gateway.generation.request import Tenant
+from chiasm_gateway.generation.tool_calls import CallDelta
+from chiasm_gateway.prompting.grammars import Grammar
+from chiasm_gateway.prompting.prompt import Prompt
+from chiasm_gateway.prompting.syntax import Thinking
+from chiasm_gateway.validation import Ignored
+
+
+@dataclass(frozen=True)
+class Job:
+    """A checked and tokenized request. Choice `index` answers prompt `index // n`."""
+
+    prompts: list[Prompt]
+    # The name that replies carry.
+    model: str = ""
+    n: int = 1
+    sampling: Sampling = field(default_factory=Sampling)
+    grammar: Grammar = field(default_factory=Grammar)
+    # 0 means up to the model's limit.
+    max_tokens: int = 0
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    # Whether the text includes its stop string or stop token.
+    keep_stop: bool = False
+    # Tokens that the text leaves out.
+    hidden_ids: frozenset[int] = frozenset()
+    # Whether a space before the first word comes from the tokenizer, and is to be dropped.
+    drop_space: bool = False
+    thinking: Thinking = "none"
+    thinking_budget: int | None = None
+    tenant: Tenant = field(default_factory=Tenant)
+    priority: int = 0
+    cache_salt: str = ""
+    ignored_fields: Ignored = field(default_factory=dict)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.ids) for prompt in self.prompts)
+
+
+@dataclass(slots=True)
+class Delta:
+    """The next tokens of one answer, and the text that they complete."""
+
+    text: str
+    tokens: list[Token]
+    finish_reason: FinishReason | Literal["tool_calls"] | None
+    # It comes before `text`, which comes before `calls`.
+    reasoning: str = ""
+    # How many of the tokens are thinking.
+    reasoning_tokens: int = 0
+    calls: Sequence[CallDelta] = ()
+    # The stop string that ended the answer.
+    stop_string: str | None = None
+    # Which of the request's choices.
+    index: int = 0
+
+
+class Usage:
+    """The token counts of a request, over all of its choices."""
+
+    def __init__(self, job: Job) -> None:
+        self.prompt_tokens = job.prompt_tokens
+        self.image_tokens = sum(prompt.image_tokens for prompt in job.prompts)
+        self.image_plans = [plan for prompt in job.prompts for plan in prompt.plans]
+        self.completion_tokens = 0
+        self.reasoning_tokens = 0
+        self.choices = job.n * len(job.prompts)
+        self.first_token_at = 0.0
+        self._n = job.n
+        self._prefills: dict[int, Prefill] = {}
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(prefill.cached_tokens for prefill in self._prefills.values())
+
+    @property
+    def prefill(self) -> Prefill:
+        """The prefill that gave the request's first token."""
+        return next(iter(self._prefills.values()), Prefill())
+
+    def add(self, delta: Delta) -> None:
+        if prefill := delta.tokens[0].prefill:
+            self.first_token_at = self.first_token_at or time.monotonic()
+            self._prefills.setdefault(delta.index // self._n, prefill)
+        self.completion_tokens += len(delta.tokens)
+        self.reasoning_tokens += delta.reasoning_tokens

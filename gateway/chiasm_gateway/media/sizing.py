@@ -1,0 +1,135 @@
+"""How large the model sees a picture: the settings that say so, and which of them wins."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field
+
+from chiasm.core.errors import invalid
+from chiasm.core.generation import ImageLimits
+from chiasm.core.limits import MAX_TILES
+from chiasm_gateway.validation import Fields
+
+MaxTiles = Annotated[int, Field(ge=1, le=MAX_TILES)]
+Pixels = Annotated[int, Field(ge=1, lt=2**32)]
+Detail = Literal["auto", "low", "medium", "high", "original"]
+
+# 0 is the checkpoint's own limit.
+_DETAILS = {
+    "low": {"max_tiles": 6, "max_pixels": 512 * 512},
+    "medium": {"max_tiles": 12, "max_pixels": 1024 * 1024},
+    "high": {"max_tiles": 24, "max_pixels": 2048 * 2048},
+    "original": {"max_tiles": 24, "max_pixels": 0},
+}
+
+
+class SizeSetting(NamedTuple):
+    """One field of a request that bears on a picture's size."""
+
+    # As the client wrote it, to report it if it does not apply to the model.
+    field: str
+    # Values by the field of `ImageLimits` that they set.
+    limits: dict[str, int]
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    """A picture in a message."""
+
+    # The file, or a URL or path that leads to it.
+    source: str | bytes
+    # In order of precedence.
+    sizing: Sequence[SizeSetting] = ()
+
+
+class PixelRange(Fields):
+    """The pixel limits as transformers' Qwen processors name them. Both are areas."""
+
+    shortest_edge: Pixels | None = None
+    longest_edge: Pixels | None = None
+
+
+class ProcessorOptions(Fields):
+    """`mm_processor_kwargs`: the names by which the models' own processors know these settings."""
+
+    max_dynamic_patch: MaxTiles | None = Field(
+        default=None, description="The most tiles for each image."
+    )
+    max_patches: MaxTiles | None = Field(default=None, description="The same.")
+    max_num: MaxTiles | None = Field(default=None, description="The same.")
+    crop_to_patches: bool | None = Field(default=None, description="false means one tile.")
+    dynamic_image_size: bool | None = Field(default=None, description="The same.")
+    min_pixels: Pixels | None = None
+    max_pixels: Pixels | None = None
+    size: PixelRange = PixelRange()
+
+    def sizing(self) -> list[SizeSetting]:
+        settings = []
+        for name in ("crop_to_patches", "dynamic_image_size"):
+            if (tiled := getattr(self, name)) is not None:
+                # true is what tiling models do anyway.
+                limits = {"tiled": 1} if tiled else {"max_tiles": 1}
+                settings.append(SizeSetting(f"mm_processor_kwargs.{name}", limits))
+        for name, limit, value in [
+            ("max_dynamic_patch", "max_tiles", self.max_dynamic_patch),
+            ("max_patches", "max_tiles", self.max_patches),
+            ("max_num", "max_tiles", self.max_num),
+            ("min_pixels", "min_pixels", self.min_pixels),
+            ("max_pixels", "max_pixels", self.max_pixels),
+            ("size.shortest_edge", "min_pixels", self.size.shortest_edge),
+            ("size.longest_edge", "max_pixels", self.size.longest_edge),
+        ]:
+            if value:
+                settings.append(SizeSetting(f"mm_processor_kwargs.{name}", {limit: value}))
+        return settings
+
+
+class ImageSize(Fields):
+    """The settings that an image or a whole request may have."""
+
+    max_dynamic_patch: MaxTiles | None = Field(
+        default=None, description="The most tiles for an image."
+    )
+    min_pixels: Pixels | None = Field(
+        default=None, description="For Qwen: the least area of an image."
+    )
+    max_pixels: Pixels | None = Field(
+        default=None, description="For Qwen: the most area of an image."
+    )
+
+    def sizing(self, prefix: str) -> list[SizeSetting]:
+        """`prefix` is the path of these fields in the request."""
+        given = [
+            ("max_dynamic_patch", "max_tiles", self.max_dynamic_patch),
+            ("min_pixels", "min_pixels", self.min_pixels),
+            ("max_pixels", "max_pixels", self.max_pixels),
+        ]
+        return [SizeSetting(prefix + name, {limit: value}) for name, limit, value in given if value]
+
+
+def detail_sizing(field: str, detail: Detail) -> list[SizeSetting]:
+    return [] if detail == "auto" else [SizeSetting(field, _DETAILS[detail])]
+
+
+def inapplicable(settings: Iterable[SizeSetting], applicable: frozenset[str]) -> list[str]:
+    """The fields that a model cannot honour. `applicable` has the limits that its tiler reads."""
+    known = applicable | {"tiled"} if "max_tiles" in applicable else applicable
+    return [setting.field for setting in settings if known.isdisjoint(setting.limits)]
+
+
+def resolve(settings: Iterable[SizeSetting], applicable: frozenset[str]) -> ImageLimits:
+    """Each limit takes its value from the first setting that has one."""
+    limits: dict[str, int] = {}
+    fields: dict[str, str] = {}
+    for setting in settings:
+        for limit in (applicable & setting.limits.keys()) - limits.keys():
+            limits[limit], fields[limit] = setting.limits[limit], setting.field
+    resolved = ImageLimits(**limits)
+    if resolved.min_pixels > resolved.max_pixels > 0:
+        raise invalid(
+            f"{fields['min_pixels']} asks for at least {resolved.min_pixels} pixels, and "
+            f"{fields['max_pixels']} for at most {resolved.max_pixels}.",
+            fields["min_pixels"],
+        )
+    return resolved

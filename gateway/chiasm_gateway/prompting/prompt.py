@@ -1,0 +1,163 @@
+"""From a prompt's text and pictures to token ids, with a span for each run of feature rows."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from chiasm.core import images
+from chiasm.core.errors import ChiasmError, context_exceeded, invalid
+from chiasm.core.generation import Image, Span
+from chiasm.models import ModelSpec, TilePlan
+from chiasm.models.tokenizer import Tokenizer
+from chiasm_gateway.prompting.control_tokens import ControlTokens
+from chiasm_gateway.prompting.rendering import RenderedPrompt
+
+# Tokenizing peaks at about 230 bytes of memory for each byte of text.
+TOKENIZING_BYTES_PER_BYTE = 256
+# Ordinary text has about 4 bytes to a token. Text with more than this for each token of the
+# context is unlikely to fit, and is counted in small slices before it is tokenized whole.
+_PLAUSIBLE_BYTES_PER_TOKEN = 8
+_SLICE_CHARACTERS = 8192
+# The most tokens that cutting the text in one place is taken to add.
+_TOKENS_PER_CUT = 64
+# A generation prompt is shorter than this, so the last message ends within it.
+_TAIL_TOKENS = 64
+
+# An image's index, a first feature row, and a count of rows.
+_RowRange = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt as the LLM service takes it."""
+
+    ids: list[int]
+    images: list[Image] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    # How each image is resized.
+    plans: list[TilePlan] = field(default_factory=list)
+    # The lengths after which later prompts are likely to differ from this one.
+    cache_points: list[int] = field(default_factory=list)
+
+    @property
+    def image_tokens(self) -> int:
+        return sum(span.length for span in self.spans)
+
+    def truncated(self, most_tokens: int) -> "Prompt":
+        """Its last tokens. A picture that does not fit whole is left out whole."""
+        if (start := len(self.ids) - most_tokens) <= 0:
+            return self
+        dropped = max((s.image + 1 for s in self.spans if s.position < start), default=0)
+        start = max([start, *(s.position + s.length for s in self.spans if s.image < dropped)])
+        if start == len(self.ids):
+            message = "truncate_prompt_tokens leaves nothing, since a picture is never cut."
+            raise invalid(message, "truncate_prompt_tokens")
+        spans = [
+            Span(s.image - dropped, s.row_start, s.position - start, s.length)
+            for s in self.spans
+            if s.image >= dropped
+        ]
+        points = [point - start for point in self.cache_points if point > start]
+        return Prompt(self.ids[start:], self.images[dropped:], spans, self.plans[dropped:], points)
+
+
+class PromptEncoder:
+    """Tokenizes prompts. `end_ids` are the tokens that end a turn."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        tokenizer: Tokenizer,
+        controls: ControlTokens,
+        end_ids: Collection[int],
+    ) -> None:
+        self._spec = spec
+        self._tokenizer = tokenizer
+        self._controls = controls
+        self._end_ids = frozenset(end_ids)
+
+    def encode(self, rendered: RenderedPrompt, pictures: list[Image]) -> Prompt:
+        plans = [self._plan(index, picture) for index, picture in enumerate(pictures)]
+        text, row_ranges = self._lay_out(rendered.text, plans)
+        ids, spans = self._expand(self._controls.encode(text), row_ranges)
+        return Prompt(ids, pictures, spans, plans, self._cache_points(ids, rendered))
+
+    def encode_raw(self, text: str, *, add_prefix: bool = True) -> list[int]:
+        """For text without a template, in which the client writes the control tokens itself."""
+        ids, prefix = self._controls.encode(text), self._tokenizer.prefix if add_prefix else []
+        return ids if ids[: len(prefix)] == prefix else prefix + ids
+
+    def refuse_if_too_long(self, text: str, limit: int, reason: str) -> None:
+        """Finds out in little memory, and after about `limit` tokens, that a text cannot fit."""
+        if utf8_length(text) <= max(_PLAUSIBLE_BYTES_PER_TOKEN * limit, _SLICE_CHARACTERS * 8):
+            return
+        tokens = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            ids = self._controls.encode(text[start : start + _SLICE_CHARACTERS])
+            tokens += max(0, len(ids) - _TOKENS_PER_CUT)
+            if tokens >= limit:
+                raise context_exceeded(
+                    limit,
+                    f"The prompt has {len(text)} characters, and its first "
+                    f"{min(len(text), start + _SLICE_CHARACTERS)} already make over {tokens} "
+                    f"tokens. Shorten the text. {reason}",
+                )
+
+    def spellings(self, words: Sequence[str]) -> list[list[int]]:
+        """Each word's ids at the start of a text, and after a space."""
+        texts = {space + word.lstrip() for word in words if word.strip() for space in ("", " ")}
+        texts |= {word for word in words if word.isspace()}
+        return [ids for text in sorted(texts) if (ids := self._tokenizer.encode([text]))]
+
+    def _cache_points(self, ids: list[int], rendered: RenderedPrompt) -> list[int]:
+        """The end of the system turn, which others share, and of the last message.
+
+        The next turn of a chat shares no more than that, since templates drop earlier thinking.
+        """
+        tail = range(len(ids) - 1, max(0, len(ids) - _TAIL_TOKENS), -1)
+        searches = [range(len(ids)), tail] if rendered.has_system_turn else [tail]
+        ends = (
+            next((at + 1 for at in search if ids[at] in self._end_ids), 0) for search in searches
+        )
+        return sorted({end for end in ends if 0 < end < len(ids)})
+
+    def _plan(self, index: int, picture: Image) -> TilePlan:
+        if self._spec.vision is None:
+            raise invalid("This model reads text only, and the request has an image.", "messages")
+        try:
+            return self._spec.vision.tiler.plan(*images.upright_size(picture.data), picture.limits)
+        except ChiasmError as error:
+            raise error.about_image(index) from None
+
+    def _lay_out(self, text: str, plans: list[TilePlan]) -> tuple[str, list[_RowRange]]:
+        """Returns the text with one placeholder for each span, and each span's feature rows."""
+        if not (plans and self._spec.vision):
+            return text, []
+        first, *following = text.split(self._spec.placeholder)
+        if len(following) != len(plans):
+            raise invalid(
+                f"The model's chat template placed {len(following)} of the {len(plans)} images. "
+                "Put images in user messages.",
+                "messages",
+            )
+        pieces, row_ranges = [first], []
+        for index, (plan, after) in enumerate(zip(plans, following, strict=True)):
+            layout, lengths = self._spec.vision.tiler.layout(plan)
+            pieces += [layout, after]
+            row_ranges += [(index, sum(lengths[:n]), length) for n, length in enumerate(lengths)]
+        return "".join(pieces), row_ranges
+
+    def _expand(self, short: list[int], ranges: list[_RowRange]) -> tuple[list[int], list[Span]]:
+        """Repeats each placeholder once for each feature row of its span."""
+        ids: list[int] = []
+        spans, done = [], 0
+        for image, row_start, length in ranges:
+            at = short.index(self._tokenizer.controls[self._spec.placeholder], done)
+            ids += short[done:at]
+            spans.append(Span(image, row_start, len(ids), length))
+            ids += [short[at]] * length
+            done = at + 1
+        return ids + short[done:], spans
+
+
+def utf8_length(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
