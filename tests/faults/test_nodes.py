@@ -5,7 +5,6 @@ import contextlib
 import re
 import signal
 import socket
-import time
 
 import msgspec
 import openai
@@ -16,7 +15,7 @@ from chiasm import __version__
 from chiasm.core.errors import FatalError
 from chiasm.models.checkpoint import Identity
 from chiasm.options import NodeOptions
-from chiasm_llm.nodes.protocol import Join, Peer, PeerLostError, gloo_variables
+from chiasm_llm.nodes.protocol import Join, Peer, PeerLostError, Refusal, gloo_variables
 from chiasm_llm.nodes.rendezvous import NodeRendezvous
 from tests.support.pictures import picture, user
 from tests.support.ports import free_port
@@ -34,6 +33,8 @@ from tests.support.servers import (
 STALL_S = 4
 LISTEN = "--listen=127.0.0.1:0"
 QUESTION = [user(picture(0), "Hi")]
+NODE_0_LOST = r"Node 0 \(rank 0\) was lost: it has been silent"
+NODE_1_LOST = r"Node 1 \(rank 1\) at 127.0.0.1 was lost"
 
 
 @pytest.fixture(scope="module")
@@ -68,27 +69,27 @@ def test_two_nodes_answer_as_one_rank_does(nodes, server, reference):
 
 
 @pytest.mark.parametrize(
-    "node, titles, number, cause",
+    "node, titles, number, told, logged",
     [
-        (1, ["rank-1"], signal.SIGSTOP, "Rank 1 has been silent"),
-        (1, ["llm"], signal.SIGKILL, r"Node 1 \(rank 1\) at 127.0.0.1 was lost"),
-        (0, ["llm", "rank-0"], signal.SIGSTOP, r"Node 0 \(rank 0\) was lost: it has been silent"),
+        (1, ["rank-1"], signal.SIGSTOP, "Rank 1 has been silent", "Rank 1 has been silent"),
+        (1, ["llm"], signal.SIGKILL, NODE_1_LOST, NODE_1_LOST),
+        (0, ["llm", "rank-0"], signal.SIGSTOP, "LLM service at unix:.* was lost", NODE_0_LOST),
     ],
     ids=["a remote rank freezes", "node 1 dies", "node 0 freezes"],
 )
-def test_every_node_ends_when_one_fails(nodes, node, titles, number, cause):
+def test_every_node_ends_when_one_fails(nodes, node, titles, number, told, logged):
+    """`told` is in the client's error, and `logged` in the other node's log."""
     first, second = nodes
     since = [len(each.log) for each in nodes]
     ranks = first.titled("chiasm-rank-0") + second.titled("chiasm-rank-1")
-    stream = first.chat(QUESTION, max_tokens=30_000, stream=True)
+    assert len(ranks) == 2
+    stream = first.chat(QUESTION, max_tokens=30_000, stream=True, timeout=STALL_S + 20)
     victims = [nodes[node].titled(f"chiasm-{title}")[0] for title in titles]
     for victim in victims:
         victim.send_signal(number)
-    signalled = time.monotonic()
     _, code, message = error_of(lambda: list(stream))
-    assert code == "backend_unavailable" and time.monotonic() - signalled < STALL_S + 8
-    assert node == 0 or re.search(cause, message)
-    eventually(lambda: re.search(cause, nodes[1 - node].log[since[1 - node] :]))
+    assert code == "backend_unavailable" and re.search(told, message)
+    eventually(lambda: re.search(logged, nodes[1 - node].log[since[1 - node] :]))
     for victim in victims:  # a node that comes back must not go on alone
         with contextlib.suppress(psutil.NoSuchProcess):
             victim.resume()
@@ -149,10 +150,10 @@ def test_node_0_turns_away_what_does_not_match_and_waits_on():
 
     async def scene():
         options = NodeOptions(3, 0, f"127.0.0.1:{port}", 60)
-        gathering = asyncio.ensure_future(NodeRendezvous(own, options, 30).wait())
+        rendezvous = asyncio.ensure_future(NodeRendezvous(own, options, 30).wait())
         reader, writer = await connect()
         writer.write(b"GET / HTTP/1.1\r\n\r\n")
-        async with asyncio.timeout(5):
+        async with asyncio.timeout(5):  # it hangs up on what is not a node
             await reader.read()
         first = await join(node_rank=1)
         for changes, reason in [
@@ -169,9 +170,12 @@ def test_node_0_turns_away_what_does_not_match_and_waits_on():
         await asyncio.sleep(0.2)
         peers = [await join(node_rank=2)]
         await asyncio.sleep(0.2)
-        assert not gathering.done()
+        assert not rendezvous.done()
         peers.append(await join(node_rank=1))
-        assert (await gathering).keys() == {1, 2}
+        joined = await rendezvous
+        for node, peer in zip((2, 1), peers, strict=True):
+            joined[node].send(Refusal(f"to {node}"))
+            assert await peer.receive() == Refusal(f"to {node}")
 
     asyncio.run(scene())
 

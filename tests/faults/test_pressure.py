@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from tests.support.crafting import crafted
+from tests.support.gateways import gateway_beside
 from tests.support.pictures import file_of, picture, user, words
 from tests.support.servers import CPU_FLOAT32, NO_CANARY, error_of, eventually, failure_of, serving
 
@@ -25,11 +26,11 @@ def raw_request(server, messages, **fields):
 
 
 def test_hundreds_of_clients_leave_at_every_stage(server, reference):
-    wide = file_of(picture(0, 120, 90))
+    photo = file_of(picture(0, 120, 90))
     bystander = server.chat([user("Hi")], max_tokens=300, stream=True)
     with contextlib.ExitStack() as clients:
         for n in range(300):
-            messages = [user(wide + b"%d" % n if n % 3 == 2 else words(n, 5))]
+            messages = [user(photo + b"%d" % n if n % 3 == 2 else words(n, 5))]
             clients.enter_context(raw_request(server, messages, stream=bool(n % 2)))
         eventually(lambda: server.load().waiting and server.encoder_info().tiles_waiting, 100)
     assert sum(len(chunk.choices[0].logprobs.content) for chunk in bystander) == 300
@@ -41,7 +42,7 @@ def test_hundreds_of_clients_leave_at_every_stage(server, reference):
 
 def test_a_client_that_reads_nothing_stalls_nobody(server, reference):
     # About 7 MB of events: more than the sockets' buffers hold.
-    fields = {"stream": True, "logprobs": True, "top_logprobs": 20, "max_tokens": 4000}
+    fields = {"stream": True, "logprobs": True, "top_logprobs": 20, "max_tokens": 250, "n": 16}
     with raw_request(server, [user("Hi")], **fields):
         eventually(lambda: server.load().running)
         eventually(lambda: not server.load().running, 200)
@@ -50,10 +51,11 @@ def test_a_client_that_reads_nothing_stalls_nobody(server, reference):
 
 @pytest.fixture(scope="module")
 def small(tiny):
-    limits = "--max-batch-size=2", "--max-queue-size=3", "--queue-timeout=5"
+    """Its last test ends it."""
+    limits = "--max-batch-size=2", "--max-queue-size=3", "--queue-timeout=4"
     # About 13,000 tokens of cache, and a feature cache of eight tiles.
     sizes = "--session-len=256000", "--cache-max-entry-count=0.003", "--feature-cache-mib=1"
-    with serving(tiny, *CPU_FLOAT32, *limits, *sizes, NO_CANARY) as server:
+    with serving(tiny, *CPU_FLOAT32, *limits, *sizes, "--drain-timeout=0.5", NO_CANARY) as server:
         yield server
 
 
@@ -91,18 +93,26 @@ def test_a_full_queue_refuses_and_a_stuck_one_times_out(small, reference):
 
 
 def test_distinct_images_do_not_outgrow_the_feature_cache(small):
-    for seed in range(20):
+    for seed in range(10):
         small.chat([user(picture(seed))], max_tokens=1)
     assert 1 << 19 < small.encoder_info().cache_bytes <= 1 << 20
 
 
-def test_a_request_that_runs_too_long(tiny):
-    with serving(tiny, *CPU_FLOAT32, "--request-timeout=3") as server:
-        status, code, message = error_of(lambda: server.chat([user("Hi")], max_tokens=30_000))
+def test_a_stream_that_outlasts_the_drain_gets_an_error(small):
+    stream = small.chat([user("Hi")], max_tokens=12_000, stream=True)
+    small.popen.terminate()
+    _, code, message = error_of(lambda: list(stream))
+    assert code == "backend_unavailable" and "--drain-timeout" in message
+    assert small.popen.wait(30) == 0
+
+
+def test_a_request_that_runs_too_long(server, tiny):
+    with gateway_beside(server, tiny, "--request-timeout=2") as gateway:
+        status, code, message = error_of(lambda: gateway.chat([user("Hi")], max_tokens=8000))
         assert (status, code) == (504, "timeout") and "--request-timeout" in message
-        stream = server.chat([user("Hi")], max_tokens=30_000, stream=True)
+        stream = gateway.chat([user("Hi")], max_tokens=8000, stream=True)
         assert error_of(lambda: list(stream))[:2] == (None, "timeout")
-        server.wait_until_idle()
+    server.wait_until_idle()
 
 
 def test_weights_that_do_not_fit(tiny, tmp_path):

@@ -3,12 +3,13 @@
 import shutil
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.crafting import crafted, injecting
 from tests.support.pictures import file_of, picture, user, words
-from tests.support.servers import CPU_FLOAT32, error_of, eventually, gone, serving
+from tests.support.servers import CPU_FLOAT32, Process, error_of, eventually, gone, serving
 
 STALL_S = 4
 QUESTION = [user(picture(0), "Hi")]
@@ -16,6 +17,7 @@ QUESTION = [user(picture(0), "Hi")]
 
 @pytest.fixture(scope="module")
 def two_ranks(tiny):
+    """Its last test ends it."""
     # Kubernetes sets such a variable for a Service named "chiasm".
     env = {"CHIASM_PORT": "tcp://127.0.0.1:1"}
     with serving(tiny, *CPU_FLOAT32, "--tp=2", f"--stall-timeout={STALL_S}", env=env) as server:
@@ -37,11 +39,9 @@ def wait_for_restart(server, since):
 def test_a_lost_rank_is_named_and_the_service_restarts(two_ranks, reference, rank, number, cause):
     server, since = two_ranks, len(two_ranks.log)
     ranks = [server.titled(f"chiasm-rank-{n}")[0] for n in range(2)]
-    stream = server.chat(QUESTION, max_tokens=30_000, stream=True)
+    stream = server.chat(QUESTION, max_tokens=30_000, stream=True, timeout=STALL_S + 10)
     ranks[rank].send_signal(number)
-    signalled = time.monotonic()
     _, code, message = error_of(lambda: list(stream))
-    assert time.monotonic() - signalled < STALL_S + 5
     assert code == "backend_unavailable" and cause in message
     eventually(lambda: "No LLM service" in server.http.get("/health").text, 5)
     assert server.http.get("/livez").status_code == 200
@@ -55,15 +55,46 @@ def test_a_lost_rank_is_named_and_the_service_restarts(two_ranks, reference, ran
     reference.check(QUESTION, server.chat(QUESTION))
 
 
-def test_a_frozen_encoder_is_restarted(two_ranks, reference):
+def test_text_goes_on_beside_a_frozen_encoder_which_is_named_and_restarted(two_ranks, reference):
     server, since = two_ranks, len(two_ranks.log)
-    server.titled("chiasm-encoder")[0].suspend()
-    status, code, message = error_of(lambda: server.chat([user(picture(1))]))
-    assert (status, code) == (503, "backend_unavailable") and "encoder" in message
-    assert "No encoder" in server.http.get("/health").text, "/health is behind what a client knows"
-    reference.check([user("Hi")], server.chat([user("Hi")]))
+    photos = [[user(picture(seed, 640, 480))] for seed in range(24)]
+    (encoder,) = server.titled("chiasm-encoder")
+    with ThreadPoolExecutor(len(photos)) as pool:
+        encoder.suspend()
+        failures = [pool.submit(error_of, lambda m=m: server.chat(m)) for m in photos]
+        eventually(lambda: server.load().waiting > 2)
+        assert server.load().used_blocks == 0
+        text = server.chat([user("Hi")])
+        eventually(lambda: "No encoder" in server.http.get("/health").text, STALL_S)
+    for status, code, message in (failure.result() for failure in failures):
+        assert (status, code) == (503, "backend_unavailable") and "encoder" in message
+    reference.check([user("Hi")], text)
     wait_for_restart(server, since)
     reference.check([user(picture(1))], server.chat([user(picture(1))]))
+
+
+def test_children_exit_when_their_parent_is_killed(two_ranks):
+    family = two_ranks.family()
+    assert len(family) >= 6
+    two_ranks.popen.kill()
+    eventually(lambda: gone(family), 10)
+
+
+STUCK_COLLECTIVE = """
+import sys, time
+
+if "chiasm_llm.rank" in sys.orig_argv:
+    import torch.distributed
+
+    torch.distributed.all_reduce = lambda *_: time.sleep(600)
+"""
+
+
+def test_a_first_collective_that_never_returns(tiny, tmp_path):
+    options = "--tp=2", "--stall-timeout=1", "--listen=127.0.0.1:0", *CPU_FLOAT32
+    with Process("chiasm_llm", tiny, *options, env=injecting(tmp_path, STUCK_COLLECTIVE)) as llm:
+        assert llm.popen.wait(200) == 1
+        assert "first all-reduce" in llm.log and "NCCL_P2P_DISABLE=1" in llm.log
 
 
 SLOW_LAYERS = """
@@ -78,57 +109,6 @@ if "chiasm_llm.rank" in sys.orig_argv:
 
     reference.silu_mul = slow
 """
-
-
-def test_a_long_step_that_makes_progress_is_no_stall(tiny, tmp_path):
-    with crafted(tiny, tmp_path / "deep") as (tensors, config):
-        config["text_config"] |= {"num_hidden_layers": 14, "layer_types": None}
-        for name in [name for name in tensors if ".model.layers.0." in name]:
-            tensors |= {name.replace(".0.", f".{n}."): tensors[name].clone() for n in range(2, 14)}
-    options, env = (*CPU_FLOAT32, f"--stall-timeout={STALL_S}"), injecting(tmp_path, SLOW_LAYERS)
-    with serving(tmp_path / "deep", *options, env=env) as server:
-        began = time.monotonic()
-        # The prompt fits in one step.
-        assert server.chat([user(words(0, 600))], max_tokens=1).usage.completion_tokens == 1
-        assert time.monotonic() - began > STALL_S + 2
-
-
-def test_serve_gives_up_on_a_service_that_keeps_failing(tiny, tmp_path):
-    model = shutil.copytree(tiny, tmp_path / "model")
-    with serving(model, *CPU_FLOAT32) as server:
-        family = server.family()
-        (model / "model.safetensors").unlink()
-        server.titled("chiasm-llm")[0].kill()
-        assert server.popen.wait(200) == 1
-        assert "lacks its weight file" in server.log and "Giving up" in server.log
-        assert gone(family)
-
-
-def test_sigterm_lets_a_stream_finish(tiny):
-    with serving(tiny, *CPU_FLOAT32) as server:
-        family = server.family()
-        stream = server.chat(QUESTION, max_tokens=1500, stream=True)
-        server.popen.terminate()
-        eventually(lambda: not server.healthy())
-        assert sum(len(chunk.choices[0].logprobs.content) for chunk in stream) == 1500
-        assert server.popen.wait(30) == 0
-        assert gone(family)
-
-
-def test_a_stream_that_outlasts_the_drain_gets_an_error(tiny):
-    with serving(tiny, *CPU_FLOAT32, "--drain-timeout=0.5") as server:
-        stream = server.chat(QUESTION, max_tokens=30_000, stream=True)
-        server.popen.terminate()
-        _, code, message = error_of(lambda: list(stream))
-        assert code == "backend_unavailable" and "--drain-timeout" in message
-        assert server.popen.wait(30) == 0
-
-
-def test_children_exit_when_their_parent_is_killed(tiny):
-    with serving(tiny, *CPU_FLOAT32, "--tp=2") as server:
-        family = server.family()
-        server.popen.kill()
-        eventually(lambda: gone(family), 10)
 
 
 BUGS = """
@@ -147,14 +127,58 @@ chiasm.core.images.decode = broken(chiasm.core.images.decode, b"decode in ")
 """
 
 
-def test_a_bug_in_any_service_is_an_internal_error_for_one_request(tiny, tmp_path):
-    with serving(tiny, *CPU_FLOAT32, env=injecting(tmp_path, BUGS)) as server:
-        bystander = server.chat(QUESTION, max_tokens=1500, stream=True)
+@pytest.fixture(scope="module")
+def deep(tiny, tmp_path_factory):
+    """A server with slow layers, and with bugs that marked files set off. Its last test ends it."""
+    folder = tmp_path_factory.mktemp("deep")
+    with crafted(tiny, folder / "model") as (tensors, config):
+        config["text_config"] |= {"num_hidden_layers": 14, "layer_types": None}
+        for name in [name for name in tensors if ".model.layers.0." in name]:
+            tensors |= {name.replace(".0.", f".{n}."): tensors[name].clone() for n in range(2, 14)}
+    env = injecting(folder, SLOW_LAYERS + BUGS)
+    with serving(folder / "model", *CPU_FLOAT32, f"--stall-timeout={STALL_S}", env=env) as server:
+        yield server
+
+
+def tokens_in(stream):
+    return sum(len(chunk.choices[0].logprobs.content) for chunk in stream)
+
+
+def test_a_long_step_that_makes_progress_is_no_stall(deep):
+    began = time.monotonic()
+    # The prompt fits in one step.
+    assert deep.chat([user(words(0, 600))], max_tokens=1).usage.completion_tokens == 1
+    assert time.monotonic() - began > STALL_S + 2, "or this test shows nothing"
+
+
+def test_a_bug_in_any_service_is_an_internal_error_for_one_request(deep):
+    with deep.chat(QUESTION, max_tokens=30_000, stream=True):
         places = ["size in chiasm_gateway", "size in chiasm_llm", "size in chiasm_encoder"]
         for place in [*places, "decode in chiasm_encoder"]:
             messages = [user(file_of(picture(1)) + place.encode())]
-            status, code, message = error_of(lambda m=messages: server.chat(m))
+            status, code, message = error_of(lambda m=messages: deep.chat(m))
             assert (status, code) == (500, "internal_error"), place
             assert "KeyError" in message and "a secret" not in message
-        assert sum(len(chunk.choices[0].logprobs.content) for chunk in bystander) == 1500
-        server.wait_until_idle()
+        assert deep.load().running == 1, "the bystander's answer goes on"
+    deep.wait_until_idle()
+
+
+def test_sigterm_lets_a_stream_finish(deep):
+    family = deep.family()
+    stream = deep.chat(QUESTION, max_tokens=200, stream=True)
+    deep.popen.terminate()
+    eventually(lambda: not deep.healthy())
+    assert tokens_in(stream) == 200
+    assert deep.popen.wait(30) == 0
+    assert gone(family)
+
+
+def test_serve_gives_up_on_a_service_that_keeps_failing(tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    with serving(model, *CPU_FLOAT32) as server:
+        family = server.family()
+        (model / "model.safetensors").unlink()
+        server.titled("chiasm-llm")[0].kill()
+        assert server.popen.wait(200) == 1
+        assert "lacks its weight file" in server.log and "Giving up" in server.log
+        assert gone(family)

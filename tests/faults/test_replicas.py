@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from chiasm.models.checkpoint import Checkpoint
+from chiasm.core.errors import FatalError
+from chiasm.models.checkpoint import Identity
+from chiasm.transport import codec
 from chiasm.v1 import encoder_pb2, encoder_pb2_grpc, llm_pb2, llm_pb2_grpc
 from chiasm_llm.front.encoder_client import EncoderClient
+from chiasm_llm.front.fetcher import Fetcher
 from tests.support.crafting import crafted
 from tests.support.pictures import image_part, picture, user, words
 from tests.support.ports import free_port
@@ -28,8 +32,8 @@ from tests.support.servers import (
 
 
 class Service:
-    def __init__(self, stack, module, *arguments, address=None):
-        self.address = address or f"127.0.0.1:{free_port()}"
+    def __init__(self, stack, module, *arguments):
+        self.address = f"127.0.0.1:{free_port()}"
         self._stack, self._command = stack, (module, *arguments, f"--listen={self.address}")
         self.process = stack.enter_context(Process(*self._command))
 
@@ -88,6 +92,7 @@ class Cluster:
 
 @pytest.fixture(scope="module")
 def started(tiny):
+    """Its last test ends it."""
     with contextlib.ExitStack() as stack:
         yield Cluster(stack, tiny)
 
@@ -113,6 +118,22 @@ def test_a_conversation_returns_to_its_cache_and_load_spreads(cluster):
         assert min(llm.info().load.running for llm in cluster.llms) >= 5
 
 
+def test_services_with_different_models_refuse_each_other(
+    cluster, tiny, write_checkpoint, tmp_path
+):
+    log = failure_of(
+        "chiasm_gateway",
+        write_checkpoint("tiny-6b"),
+        *(f"--llm={cluster.llms[0].address}", f"--port={free_port()}", "--grpc-port=0"),
+    )
+    assert "different config.json" in log and "same MODEL" in log
+    with crafted(tiny, tmp_path / "tuned") as (tensors, _):
+        for tensor in tensors.values():
+            tensor += 0.01
+    arguments = f"--encoder={cluster.encoders[0].address}", "--listen=127.0.0.1:0", *CPU_FLOAT32
+    assert "different weights" in failure_of("chiasm_llm", tmp_path / "tuned", *arguments)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
 def test_another_encoder_finishes_an_image(cluster, reference, number):
     messages = [cluster.new_picture(700, 500, max_dynamic_patch=35)]
@@ -134,19 +155,10 @@ def test_another_encoder_finishes_an_image(cluster, reference, number):
     assert survivor.info().tiles_encoded > tiles
 
 
-def test_without_encoders_text_goes_on(cluster, reference):
-    for encoder in cluster.encoders:
-        encoder.kill()
-    status, code, message = error_of(lambda: cluster.gateway.chat([cluster.new_picture()]))
-    assert (status, code) == (503, "backend_unavailable") and "encoder" in message
-    eventually(lambda: "No encoder" in cluster.gateway.http.get("/health").text)
-    reference.check([user("Hi")], cluster.gateway.chat([user("Hi")]))
-
-
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["dies", "drains"])
 def test_a_stream_survives_its_replica(cluster, number):
     messages = [cluster.new_picture()]
-    options = {"max_tokens": 1200, "temperature": 1, "seed": 5, "top_logprobs": 0}
+    options = {"max_tokens": 600, "temperature": 1, "seed": 5, "top_logprobs": 0}
     expected = tokens_of(cluster.gateway.chat(messages, **options))
     stream = cluster.gateway.chat(messages, stream=True, **options)
     victim = cluster.busy_llm()
@@ -155,31 +167,59 @@ def test_a_stream_survives_its_replica(cluster, number):
     assert victim.process.popen.wait(30) == (0 if number == signal.SIGTERM else -number)
 
 
-def test_with_no_replica_left_a_stream_ends_in_an_error_event(cluster):
-    stream = cluster.gateway.chat([user("Hi")], max_tokens=30_000, stream=True)
-    for llm in cluster.llms:
+def test_text_outlives_the_encoders_and_a_stream_ends_with_the_last_replica(started, reference):
+    gateway = started.gateway
+    for encoder in started.encoders:
+        encoder.kill()
+    status, code, message = error_of(lambda: gateway.chat([started.new_picture()]))
+    assert (status, code) == (503, "backend_unavailable") and "encoder" in message
+    eventually(lambda: "No encoder" in gateway.http.get("/health").text)
+    reference.check([user("Hi")], gateway.chat([user("Hi")]))
+
+    stream = gateway.chat([user("Hi")], max_tokens=30_000, stream=True)
+    for llm in started.llms:
         llm.kill()
     assert error_of(lambda: list(stream))[:2] == (None, "backend_unavailable")
-    assert error_of(lambda: cluster.gateway.chat([user("Hi")]))[:2] == (503, "backend_unavailable")
+    assert error_of(lambda: gateway.chat([user("Hi")]))[:2] == (503, "backend_unavailable")
 
 
-def test_services_with_different_models_refuse_each_other(
-    cluster, tiny, write_checkpoint, tmp_path
-):
-    log = failure_of(
-        "chiasm_gateway",
-        write_checkpoint("tiny-6b"),
-        *(f"--llm={cluster.llms[0].address}", f"--port={free_port()}", "--grpc-port=0"),
-    )
-    assert "different config.json" in log and "same MODEL" in log
-    with crafted(tiny, tmp_path / "tuned") as (tensors, _):
-        for tensor in tensors.values():
-            tensor += 0.01
-    arguments = f"--encoder={cluster.encoders[0].address}", "--listen=127.0.0.1:0", *CPU_FLOAT32
-    assert "different weights" in failure_of("chiasm_llm", tmp_path / "tuned", *arguments)
+IDENTITY = Identity("model", "config", "weights", "preprocessor", "tokenizer")
 
 
-def test_a_name_is_followed_as_its_addresses_change(tiny, monkeypatch):
+class EncoderOfInfoAlone(encoder_pb2_grpc.EncoderServiceServicer):
+    def __init__(self, identity):
+        self.identity = identity
+
+    async def Info(self, request, context):
+        return encoder_pb2.EncoderServiceInfoResponse(
+            model=codec.identity_to_message(self.identity), kernel_fallbacks={"resize": "wrong"}
+        )
+
+
+@contextlib.asynccontextmanager
+async def encoder_at(address, identity=IDENTITY):
+    server = grpc.aio.server()
+    encoder_pb2_grpc.add_EncoderServiceServicer_to_server(EncoderOfInfoAlone(identity), server)
+    server.add_insecure_port(address)
+    await server.start()
+    try:
+        yield
+    finally:
+        await server.stop(0)
+
+
+@pytest.mark.parametrize("part", ["preprocessor", "tokenizer"])
+def test_an_encoder_with_other_processor_files_is_refused(part):
+    async def connect():
+        address = f"127.0.0.1:{free_port()}"
+        async with encoder_at(address, dataclasses.replace(IDENTITY, **{f"{part}_digest": "x"})):
+            await asyncio.wait_for(EncoderClient(address, IDENTITY, 256).replicas.run(), 30)
+
+    with pytest.raises(FatalError, match=f"different {part}"):
+        asyncio.run(connect())
+
+
+def test_a_name_is_followed_as_its_addresses_change(monkeypatch):
     port, hosts = free_port(), ["127.0.0.2", "127.0.0.3"]
     answer = []
 
@@ -188,18 +228,18 @@ def test_a_name_is_followed_as_its_addresses_change(tiny, monkeypatch):
         return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (ip, port)) for ip in answer]
 
     async def follow():
-        identity = Checkpoint.open(str(tiny)).identity(weights=True)
-        replicas = EncoderClient(f"encoders.test:{port}", identity, 256).replicas
-        running = asyncio.ensure_future(replicas.run())
-        for answer[:] in (hosts[:1], hosts, hosts[1:]):
-            async with asyncio.timeout(100):
-                while {r.address for r, _ in replicas.up()} != {f"{ip}:{port}" for ip in answer}:
-                    await asyncio.sleep(0.05)
-        assert replicas.choose(b"").address == f"{hosts[1]}:{port}"
-        running.cancel()
+        client = EncoderClient(f"encoders.test:{port}", IDENTITY, 256)
+        replicas = client.replicas
+        async with encoder_at(f"{hosts[0]}:{port}"), encoder_at(f"{hosts[1]}:{port}"):
+            running = asyncio.ensure_future(replicas.run())
+            for answer[:] in (hosts[:1], hosts, hosts[1:]):
+                wanted = {f"{ip}:{port}" for ip in answer}
+                async with asyncio.timeout(100):
+                    while {replica.address for replica, _ in replicas.up()} != wanted:
+                        await asyncio.sleep(0.05)
+            assert replicas.choose(b"").address == f"{hosts[1]}:{port}"
+            assert Fetcher(None, client).kernel_fallbacks() == {"encoder.resize": "wrong"}
+            running.cancel()
 
-    with contextlib.ExitStack() as stack:
-        for host in hosts:
-            Service(stack, "chiasm_encoder", tiny, *CPU_FLOAT32, address=f"{host}:{port}")
-        monkeypatch.setattr(socket, "getaddrinfo", resolve)
-        asyncio.run(follow())
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    asyncio.run(follow())

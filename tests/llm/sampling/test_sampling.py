@@ -32,7 +32,7 @@ def ids_of(server, **fields):
 
 @torch.inference_mode()
 def logits_of(reference, answer):
-    """The ids before each token of the answer, and the logits that it was drawn from."""
+    """The ids before each token of the answer, and the logits that it was sampled from."""
     prompt = reference.inputs(QUESTION)["input_ids"]
     ids = torch.cat([prompt, torch.tensor([answer])], 1)
     model = reference.model
