@@ -124,4 +124,6 @@ def _gather(cache: Tensor, metadata: AttentionMetadata, table: int, length: int)
 
 def gather_blocks(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
     """[1, kv_heads, length, head_size]. Slots past `length` may hold NaN, so they are cut off."""
-    return cache.transpose(0, 1).index_select(1, blocks).flatten(1, 2)[None, :, :length]
+    # Not `index_select`, which would first make the whole strided cache contiguous.
+    heads = torch.arange(cache.shape[1], device=cache.device)
+    return cache[blocks, heads[:, None]].flatten(1, 2)[None, :, :length]
