@@ -110,7 +110,7 @@ class Intake:
         )
 
     def _has_mrope(self) -> bool:
-        return bool(getattr(self.spec.decoder.rope, "mrope_section", ()))
+        return bool(self.spec.decoder.rope.mrope_section)
 
     def _limit(self, generation: Generation) -> int:
         length, most = len(generation.prompt_ids), self.ready.max_model_len

@@ -81,7 +81,7 @@ class Engine:
 
     def _sample(self, step: Step, logits: Tensor) -> tuple[Step, SampledTokens]:
         sampled = self._sampler.sample(step, logits)
-        self._runner.share_draws(len(logits), sampled.on_device)
+        self._runner.share_tokens(len(logits), sampled.on_device)
         return step, sampled
 
     def _complete(self, step: Step, sampled: SampledTokens) -> None:
@@ -127,4 +127,4 @@ class Engine:
 def follow(runner: ModelRunner, group: Group) -> NoReturn:
     """The loop of every rank but 0: it runs whatever plan rank 0 sends."""
     while True:
-        runner.share_draws(len(runner.forward(group.receive_plan())))
+        runner.share_tokens(len(runner.forward(group.receive_plan())))

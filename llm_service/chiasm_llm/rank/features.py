@@ -37,9 +37,9 @@ class FeatureReader:
                 deepstack[at] = rows[:, hidden:].unflatten(1, (-1, hidden))
 
     def _rows(self, features: Features) -> Tensor:
-        if features.wide is None:
+        if features.float32 is None:
             rows = self._pages[features.page]
         else:
-            rows = torch.frombuffer(bytearray(features.wide), dtype=torch.float32)
+            rows = torch.frombuffer(bytearray(features.float32), dtype=torch.float32)
             rows = rows.view(-1, self._pages.shape[-1])
         return rows[features.offset : features.offset + features.count]

@@ -60,7 +60,7 @@ class ModelRunner:
             hidden = decoder.forward(residual, deepstack, inputs, self.cache, self._on_progress)
         return decoder.logits(hidden[: self.packer.logit_rows(header.chunks)])[: header.chunks]
 
-    def share_draws(self, chunks: int, tokens: Tensor | None = None) -> None:
+    def share_tokens(self, chunks: int, tokens: Tensor | None = None) -> None:
         """Every rank feeds rank 0's sampled tokens to the next step, on the device."""
         if tokens is not None:
             self._sampled[:chunks] = tokens

@@ -16,7 +16,7 @@ from chiasm_llm.arena import map_arena
 from chiasm_llm.messages import RankConfig, Ready
 from chiasm_llm.rank.builder import MAKE_ROOM, RunnerBuilder
 from chiasm_llm.rank.distributed.group import Group
-from chiasm_llm.rank.distributed.rendezvous import meet
+from chiasm_llm.rank.distributed.rendezvous import join_group
 from chiasm_llm.rank.engine import Engine, follow
 from chiasm_llm.rank.features import FeatureReader
 from chiasm_llm.rank.link import Link
@@ -38,7 +38,7 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
     devices = place(choice, len(own_ranks), 0 if choice == "cpu" else torch.cuda.device_count())
     name = devices[own_ranks.index(config.rank)]
     device = open_device(name, processes=len(devices))
-    group = meet(config, devices, device, link)
+    group = join_group(config, devices, device, link)
     on_gpu, sharers = device.type == "cuda", devices.count(name)
     budget = step_budget(options.max_batch_size, on_gpu=on_gpu)
     try:
@@ -64,6 +64,7 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
             runner.warm_up(packer.shapes(), capture=graphs)
     except torch.OutOfMemoryError:
         raise out_of_memory("The language model", device, MAKE_ROOM) from None
+    fallbacks = group.merge(decoder.kernels.fallbacks)
     heap.freeze()
     if config.rank:
         follow(runner, group)
@@ -88,7 +89,7 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
     limit, reason = longest_request(
         options, blocks - packer.state_blocks, spec.decoder.max_positions
     )
-    link.send(Ready(limit, reason, build.precision(decoder), decoder.kernels.fallbacks))
+    link.send(Ready(limit, reason, build.precision(decoder), fallbacks))
     engine.run(overlap=on_gpu and not config.compute.eager_mode)
 
 

@@ -50,7 +50,7 @@ class Features:
     page: int
     offset: int
     # The page's rows in float32, if they overflow its float16.
-    wide: bytes | None
+    float32: bytes | None
 
 
 @dataclass(slots=True)

@@ -67,6 +67,13 @@ class Group:
             dist.all_reduce(tensor, dist.ReduceOp.MIN, self._host)
         return int(tensor)
 
+    def merge(self, own: dict[str, str]) -> dict[str, str]:
+        """The entries of every rank's dictionary."""
+        every = [own] * self.size
+        if self.size > 1:
+            dist.all_gather_object(every, own, self._host)
+        return {key: value for entries in every for key, value in entries.items()}
+
     def send_plan(self, plan: Tensor) -> None:
         if self.size > 1:
             dist.broadcast(torch.tensor(len(plan)), 0, self._host)

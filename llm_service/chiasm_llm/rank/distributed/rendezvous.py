@@ -59,9 +59,6 @@ def join_group(config: RankConfig, devices: list[str], device: torch.device, lin
     return group
 
 
-meet = join_group
-
-
 def _store(config: RankConfig) -> object:
     return dist.TCPStore(  # type: ignore[attr-defined]
         *split_address(config.rendezvous, "The rendezvous"),
