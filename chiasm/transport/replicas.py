@@ -5,8 +5,9 @@ import contextlib
 import hashlib
 import ipaddress
 import logging
-from collections.abc import Awaitable, Callable, Collection, Iterator
-from dataclasses import dataclass
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
+from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 import grpc
@@ -21,7 +22,11 @@ from chiasm.transport.tls import Tls
 
 log = logging.getLogger(__name__)
 
-PROBE_TIMEOUT_S = 10.0
+# A replica that leaves a probe unanswered for this long gets no new calls.
+PROBE_TIMEOUT_S = 5.0
+# After this long, its calls fail. gRPC's own deadlines and pings cannot be relied on for that: once
+# a frozen peer's socket is full, they wait behind the write that is stuck.
+_MAX_SILENCE_S = 10.0
 # Errors that another replica may not have. Attempts are few, since a request may be the cause.
 RETRYABLE = (Code.BACKEND_UNAVAILABLE, Code.OVERLOADED)
 _MAX_ATTEMPTS = 3
@@ -52,6 +57,31 @@ class Replica(Generic[Info]):
     info: Info | None = None
     problem: str = "not reached yet"
     load: int = 0
+    # When the first of the probes was sent that it has not answered.
+    silent_since: float | None = None
+    _watchers: set[asyncio.Timeout] = field(default_factory=set)
+
+    @contextlib.asynccontextmanager
+    async def while_responsive(self) -> AsyncIterator[None]:
+        """Interrupts the block with an error if the replica falls silent."""
+        try:
+            async with asyncio.timeout(None) as watcher:
+                self._watchers.add(watcher)
+                try:
+                    yield
+                finally:
+                    self._watchers.discard(watcher)
+        except TimeoutError:
+            message = f"it has not answered for {_MAX_SILENCE_S:g} s"
+            raise ChiasmError(Code.BACKEND_UNAVAILABLE, message) from None
+
+    def missed_probe(self, sent: float) -> None:
+        """One miss is never enough, since it may be this process that was paused."""
+        if self.silent_since is None:
+            self.silent_since = sent
+        elif time.monotonic() - self.silent_since >= _MAX_SILENCE_S:
+            while self._watchers:
+                self._watchers.pop().reschedule(0)
 
     @contextlib.contextmanager
     def loaded(self) -> Iterator[None]:
@@ -76,7 +106,9 @@ class Replicas(Generic[Info]):
         identity: Identity,
         probe: Callable[[grpc.aio.Channel], Awaitable[Info]],
         tls: Tls | None = None,
+        probe_timeout_s: float = PROBE_TIMEOUT_S,
     ) -> None:
+        self._probe_timeout_s = probe_timeout_s
         self._tls = tls
         self._kind = kind
         self._identity = identity
@@ -173,11 +205,20 @@ class Replicas(Generic[Info]):
                 await asyncio.sleep(_PROBE_EVERY_S)
 
     async def _check(self, replica: Replica[Info]) -> None:
+        sent = time.monotonic()
         try:
-            info = await self._probe(replica.channel)
-        except grpc.aio.AioRpcError as error:
-            self.mark_down(replica, error_of_call(error).message)
+            async with asyncio.timeout(self._probe_timeout_s):
+                info = await self._probe(replica.channel)
+        except (TimeoutError, grpc.aio.AioRpcError) as failure:
+            error = None if isinstance(failure, TimeoutError) else error_of_call(failure)
+            if error is None or error.code == Code.TIMEOUT:
+                self.mark_down(replica, f"no answer within {self._probe_timeout_s:g} s")
+                replica.missed_probe(sent)
+            else:
+                self.mark_down(replica, error.message)
+                replica.silent_since = None
             return
+        replica.silent_since = None
         if conflict := self._identity.conflict(info.identity):
             message = f"The {self._kind} at {replica.address} {conflict}."
             if self.fixed and not self._ever_up and len(self._replicas) == 1:

@@ -5,17 +5,21 @@ import contextlib
 import dataclasses
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 
-from chiasm.core.errors import FatalError
-from chiasm.models.checkpoint import Identity
+from chiasm.core.errors import ChiasmError, FatalError
+from chiasm.core.generation import Image
+from chiasm.models.checkpoint import Checkpoint, Identity
 from chiasm.transport import codec
 from chiasm.v1 import encoder_pb2, encoder_pb2_grpc, llm_pb2, llm_pb2_grpc
 from chiasm_llm.front.encoder_client import EncoderClient
 from chiasm_llm.front.fetcher import Fetcher
+from chiasm_llm.front.intake import CheckedImage
+from chiasm_llm.front.timeline import Timeline
 from tests.support.crafting import crafted
 from tests.support.pictures import image_part, picture, user, words
 from tests.support.ports import free_port
@@ -132,6 +136,28 @@ def test_services_with_different_models_refuse_each_other(
             tensor += 0.01
     arguments = f"--encoder={cluster.encoders[0].address}", "--listen=127.0.0.1:0", *CPU_FLOAT32
     assert "different weights" in failure_of("chiasm_llm", tmp_path / "tuned", *arguments)
+
+
+def test_a_call_that_is_stuck_in_a_frozen_encoders_socket_fails(cluster, tiny, monkeypatch):
+    monkeypatch.setattr("chiasm.transport.replicas._MAX_SILENCE_S", 1.5)
+    encoder, identity = cluster.encoders[0], Checkpoint.open(str(tiny)).identity(weights=True)
+    # More than the sockets' buffers hold.
+    image = CheckedImage(Image(bytes(15 << 20)), b"", 256, None)
+
+    async def fetch():
+        client = EncoderClient(encoder.address, identity, 256, stall_timeout_s=2)
+        running = asyncio.ensure_future(client.replicas.run())
+        await client.replicas.all_up()
+        encoder.process.popen.send_signal(signal.SIGSTOP)
+        try:
+            async with asyncio.timeout(8):
+                await anext(client.rows(image, range(256), time.monotonic() + 60, Timeline(0)))
+        finally:
+            encoder.process.popen.send_signal(signal.SIGCONT)
+            running.cancel()
+
+    with pytest.raises(ChiasmError, match=r"encoder at .* has not answered"):
+        asyncio.run(fetch())
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])

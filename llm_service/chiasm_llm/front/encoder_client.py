@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from functools import partial
 
 import grpc
 import msgspec
@@ -31,9 +30,9 @@ class EncoderInfo:
     kernel_fallbacks: dict[str, str]
 
 
-async def _probe(timeout_s: float, channel: grpc.aio.Channel) -> EncoderInfo:
+async def _probe(channel: grpc.aio.Channel) -> EncoderInfo:
     stub = encoder_pb2_grpc.EncoderServiceStub(channel)
-    info = await stub.Info(encoder_pb2.EncoderServiceInfoRequest(), timeout=timeout_s)
+    info = await stub.Info(encoder_pb2.EncoderServiceInfoRequest())
     return EncoderInfo(codec.identity_of_message(info.model), dict(info.kernel_fallbacks))
 
 
@@ -49,14 +48,17 @@ class EncoderClient:
         stall_timeout_s: float = math.inf,
     ) -> None:
         # Short enough that /health names a frozen encoder within --stall-timeout.
-        probe = partial(_probe, min(PROBE_TIMEOUT_S, stall_timeout_s / 2))
-        self.replicas = Replicas("encoder", targets, identity, probe, tls)
+        timeout_s = min(PROBE_TIMEOUT_S, stall_timeout_s / 2)
+        self.replicas = Replicas("encoder", targets, identity, _probe, tls, timeout_s)
         self._columns = columns
 
     async def rows(
         self, image: CheckedImage, wanted: range, deadline: float, timeline: Timeline
     ) -> AsyncGenerator[np.ndarray]:
-        """Yields exactly the wanted rows, in order. If a replica fails, another takes over."""
+        """Yields exactly the wanted rows, in order. If a replica fails, another takes over.
+
+        The caller must await nothing else between the rows, since a frozen encoder interrupts it.
+        """
         tried: list[Replica[EncoderInfo]] = []
         row = wanted.start
         while row < wanted.stop:
@@ -77,17 +79,20 @@ class EncoderClient:
             )
             try:
                 with replica.loaded():
-                    async for raw in call:
-                        response, data = splicing.read_response(raw)
-                        rows = self._read(response, data, range(row, wanted.stop))
-                        if row == wanted.start:
-                            timeline.encoder_took(response.decode_s, response.encode_s)
-                        row += len(rows)
-                        yield rows
+                    async with replica.while_responsive():
+                        async for raw in call:
+                            response, data = splicing.read_response(raw)
+                            rows = self._read(response, data, range(row, wanted.stop))
+                            if row == wanted.start:
+                                timeline.encoder_took(response.decode_s, response.encode_s)
+                            row += len(rows)
+                            yield rows
                 if row < wanted.stop:
                     raise _broken(f"ended at row {row} of {wanted.stop}")
-            except grpc.aio.AioRpcError as failure:
-                error = codec.error_of_call(failure)
+            except (grpc.aio.AioRpcError, ChiasmError) as failure:
+                error = (
+                    failure if isinstance(failure, ChiasmError) else codec.error_of_call(failure)
+                )
                 if error.code == Code.BACKEND_UNAVAILABLE:
                     self.replicas.mark_down(replica, error.message)
                     error = ChiasmError(
