@@ -41,6 +41,10 @@ class _Layout:
     chunk: int = CHUNK_TOKENS
     chunk_bits: int = CHUNK_TOKENS.bit_length() - 1
 
+    def __post_init__(self) -> None:
+        """Triton takes an attribute for a constant only if it is marked as one."""
+        vars(self).update({name: tl.constexpr(value) for name, value in vars(self).items()})
+
 
 @triton.jit
 def _locate(matrices, histories, blocks, table, record, block_words, L: tl.constexpr):
@@ -199,7 +203,8 @@ def _prepare(
     _matrix, history = _locate(
         matrices, histories, blocks, source, first_record + head, block_words, L
     )
-    x, tokens, dtype = qkvz + row * x_stride, tl.arange(0, L.chunk), qkvz.dtype.element_ty
+    x, tokens = qkvz + row * x_stride, tl.arange(0, L.chunk)
+    dtype: tl.constexpr = qkvz.dtype.element_ty
     beta, decay = _gates(
         gates + (row + tokens) * gate_stride, rates, dt_bias, head, tokens < count, L
     )
@@ -256,7 +261,8 @@ def _scan(
     first_segment, end, source = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if end == 0:
         return
-    record, dtype = first_record + head, out.dtype.element_ty
+    record = first_record + head
+    dtype: tl.constexpr = out.dtype.element_ty
     matrix, history = _locate(matrices, histories, blocks, source, record, block_words, L)
     tokens = tl.arange(0, L.chunk)[:, None]
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
