@@ -33,7 +33,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def write_checkpoint(tmp_path_factory):
-    """Takes a shape of benchmarks/checkpoint.py, and returns its folder, which must not be changed.
+    """Takes a shape of benchmarks/checkpoint.py or qwen.py, and returns its read-only folder.
 
     Tiny checkpoints are shared by all workers, and kept for later runs until their writer changes.
     """
@@ -51,9 +51,9 @@ def write_checkpoint(tmp_path_factory):
         with open(f"{folder}.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not folder.exists():
-                from benchmarks import checkpoint
+                from benchmarks import checkpoint, qwen
 
-                checkpoint.write(shape, f"{folder}.draft")
+                (qwen if shape in qwen.SHAPES else checkpoint).write(shape, f"{folder}.draft")
                 os.rename(f"{folder}.draft", folder)
         return folder
 

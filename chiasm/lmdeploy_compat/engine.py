@@ -24,6 +24,7 @@ from chiasm.options import (
 )
 from chiasm.options.command import app_of
 from chiasm.options.declaring import as_argument
+from chiasm.options.gateway import ReasoningParser
 from chiasm.options.serve import ServeOptions
 from chiasm.runtime.launcher import DeploymentSettings
 
@@ -118,6 +119,8 @@ def settings_of(model: str, options: dict[str, Any], template: str | None) -> De
         ours = lmdeploy.translate(options, str, warn)
     except FatalError as error:
         raise ValueError(str(error)) from None
+    parser_name = ours.pop("reasoning_parser", None)
+    reasoning = ReasoningParser(parser_name) if parser_name else None
     _check_names(ours, _OPTIONS)
     found: list[DeploymentSettings] = []
 
@@ -129,7 +132,7 @@ def settings_of(model: str, options: dict[str, Any], template: str | None) -> De
         launcher: LauncherOptions,
         serve: ServeOptions,
     ) -> None:
-        gateway = GatewayOptions(chat_template=template)
+        gateway = GatewayOptions(chat_template=template, reasoning_parser=reasoning)
         found.append(
             DeploymentSettings(model, common, compute, encoder, llm, gateway, launcher, serve=serve)
         )

@@ -36,7 +36,7 @@ _REASONS = {
         moe_a2a_backend enable_eplb""",
     "Chiasm has no such feature": """
         qos_config_path disable_fastapi_docs disable_metrics allow_terminate_by_client empty_init
-        reasoning_parser logprobs_mode language_model_only enable_return_routed_experts
+        logprobs_mode language_model_only enable_return_routed_experts
         dllm_block_length dllm_unmasking_strategy dllm_denoising_steps dllm_confidence_threshold
         speculative_config speculative_algorithm speculative_draft_model
         speculative_num_draft_tokens speculative_dflash_block_size""",
@@ -61,6 +61,7 @@ _CONVERTED = (
     "devices",
     "ssl",
     "hf_overrides",
+    "reasoning_parser",
 )
 _LEVELS = {"notset": "debug", "warn": "warning", "critical": "error", "fatal": "error"}
 _NUMBERS = ("cache_max_entry_count", "num_gpu_blocks", "cache_block_seq_len", "block_size")
@@ -105,6 +106,8 @@ def translate(
                 ours["kv_cache_tokens"] = blocks * block_tokens
         elif name == "hf_overrides":
             ours[name] = value if isinstance(value, str) else json.dumps(value)
+        elif name == "reasoning_parser":  # its parsers for our models all read <think> tags
+            ours[name] = value if value in ("none", "qwen3") else "deepseek_r1"
         elif name == "devices":
             ours["device"] = ",".join(f"cuda:{index}" for index in value)
         elif name == "ssl":

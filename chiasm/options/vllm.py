@@ -40,6 +40,7 @@ _REASONS = {
     "--reasoning-parser alone turns that on": "enable_reasoning",
     "the KV cache is not quantized": "calculate_kv_scales kv_cache_dtype",
     "--kv-cache-tokens sets an exact size": "kv_cache_memory_bytes",
+    "--cache-max-entry-count sizes the KV cache": "gpu_memory_utilization",
     "weights and the KV cache stay on their device": """
         cpu_offload_gb kv_offloading_backend kv_offloading_size swap_space""",
     "experts and attention are split by --tp alone": """
@@ -242,6 +243,9 @@ _CONVERTERS: dict[str, Callable[[Any, Mapping[str, Any]], Options]] = {
     "api_key": _api_keys,
     "disable_uvicorn_access_log": lambda value, _: {"access_log": not value},
     "dtype": lambda value, _: {"dtype": _DTYPES.get(str(value), value)},
+    "default_chat_template_kwargs": lambda value, _: {
+        "default_chat_template_kwargs": _json(value, dict)
+    },
     "generation_config": _generation_defaults,
     "language_model_only": _limits,
     "limit_mm_per_prompt": _limits,
@@ -250,6 +254,7 @@ _CONVERTERS: dict[str, Callable[[Any, Mapping[str, Any]], Options]] = {
     "max_model_len": lambda value, _: (
         {} if str(value) in ("-1", "auto") else {"session_len": _integer(value)}
     ),
+    "mm_processor_kwargs": lambda value, _: {"mm_processor_kwargs": _json(value, dict)},
     "num_gpu_blocks_override": lambda value, given: {
         "kv_cache_tokens": _integer(value) * _integer(given.get("block_size", _BLOCK_TOKENS))
     },

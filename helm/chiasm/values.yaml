@@ -37,7 +37,7 @@ hub:
   existingSecret: ""
 apiKeys:
   keys: []
-  # With the key `keys`, one on each line.
+  # With the key `keys`, one on each line. A line may go on with its tenant's name and limits.
   existingSecret: ""
   # Lets an Ingress, NodePort or LoadBalancer expose a server that has no keys.
   allowAnonymous: false
@@ -76,6 +76,7 @@ gateway:
   args: []
   resources:
     requests: {cpu: 1, memory: 1Gi}
+    # A gateway stays within its --request-memory-mib, 4096 by default, and 1 GiB more.
     limits: {memory: 6Gi}
   # Pods that an eviction or an upgrade may take away at once: a number or a percentage.
   maxUnavailable: 1

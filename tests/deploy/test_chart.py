@@ -65,6 +65,7 @@ EXPECTED = {
     "everything": {("gateway", 0): 2, ("encoder", 1): 1, ("llm", 4): 1},
     "cpu": {("gateway", 0): 1, ("encoder", 0): 1, ("llm", 0): 1},
     "one-gpu": {("gateway", 0): 2, ("llm", 1): 1},
+    "qwen": {("gateway", 0): 2, ("llm", 1): 1},
     "text-only": {("gateway", 0): 2, ("llm", 1): 2},
     "several-nodes": {("gateway", 0): 2, ("encoder", 1): 2, ("llm", 2): 4},
     # The autoscalers would add the rest. It comes last, so the others show that they need no CRD.
@@ -122,6 +123,11 @@ def test_it_installs_upgrades_and_uninstalls_in_a_restricted_namespace(cluster, 
         probe, grace_s = container["startupProbe"], pod["spec"]["terminationGracePeriodSeconds"]
         assert probe["periodSeconds"] * probe["failureThreshold"] > 20 * 60
         assert parsed(container)["drain_timeout"] + 10 < grace_s
+        if gpus(pod) and case not in ("headline", "everything"):
+            assert parsed(container)["require_kernels"]
+        if component(pod) == "gateway":
+            limit_gib = int(container["resources"]["limits"]["memory"].removesuffix("Gi"))
+            assert parsed(container)["request_memory_mib"] + 1024 <= limit_gib * 1024
         assert "hf_secret" not in json.dumps(pod)
         if component(pod) == "llm":
             volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}

@@ -12,10 +12,12 @@ logs:
 gateway:
   autoscaling: {enabled: true}
 encoder:
+  args: [--require-kernels]
   resources:
     requests: {memory: 24Gi}
   autoscaling: {enabled: true, minReplicas: 2}
 llm:
+  args: [--require-kernels]
   tp: 2
   autoscaling: {enabled: true, minReplicas: 2}
 ingress:

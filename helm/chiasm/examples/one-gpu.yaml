@@ -3,6 +3,7 @@ model: OpenGVLab/InternVL3-8B-hf
 encoder:
   colocate: true
 llm:
+  args: [--require-kernels]
   # There is no second GPU to start an upgraded pod on.
   surge: never
 cache:

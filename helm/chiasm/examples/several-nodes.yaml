@@ -4,10 +4,12 @@ model: OpenGVLab/InternVL2-Llama3-76B
 cache:
   persistent: true
 encoder:
+  args: [--require-kernels]
   replicas: 2
   resources:
     requests: {memory: 24Gi}
 llm:
+  args: [--require-kernels]
   replicas: 2
   tp: 4
   nodes: 2

@@ -3,4 +3,5 @@ model: Qwen/Qwen2.5-7B-Instruct
 encoder:
   enabled: false
 llm:
+  args: [--require-kernels]
   replicas: 2

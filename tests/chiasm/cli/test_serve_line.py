@@ -11,6 +11,7 @@ from chiasm.cli.serve_line import ServeLine
 from chiasm.core.errors import FatalError
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.overrides import link_files, overridden
+from chiasm.options import vllm
 from chiasm.options.serve import ServeOptions
 
 SERVE = typer.main.get_command(app).commands["serve"]
@@ -65,6 +66,51 @@ def parsed(line):
 )
 def test_a_flag_is_mapped_or_ignored(line, options, warned):
     assert parsed(line) == (options, warned)
+
+
+@pytest.mark.parametrize(
+    ("line", "options", "ignored"),
+    [
+        (
+            "--port 8000 --tensor-parallel-size 8 --max-model-len 262144 --reasoning-parser qwen3 "
+            "--enable-auto-tool-choice --tool-call-parser qwen3_coder --language-model-only "
+            """--speculative-config '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'""",
+            {
+                "port": 8000,
+                "tp": 8,
+                "session_len": 262144,
+                "reasoning_parser": "qwen3",
+                "limit_mm_per_prompt": '{"image": 0, "video": 0}',
+            },
+            3,
+        ),
+        (
+            "--mm-encoder-tp-mode data --enable-expert-parallel --async-scheduling "
+            """--media-io-kwargs '{"video": {"num_frames": -1}}' --limit-mm-per-prompt.video 0""",
+            {"limit_mm_per_prompt": '{"video": 0}'},
+            4,
+        ),
+        (
+            "--dtype bfloat16 --limit-mm-per-prompt image=5,video=5 --served-model-name a b "
+            "--mm-processor-kwargs.max_pixels 1003520",
+            {
+                "dtype": "bfloat16",
+                "limit_mm_per_prompt": '{"image": 5, "video": 5}',
+                "served_model_name": "a,b",
+                "mm_processor_kwargs": '{"max_pixels": 1003520}',
+            },
+            0,
+        ),
+    ],
+    ids=["Qwen3.5", "Qwen3-VL", "Qwen2.5-VL"],
+)
+def test_the_lines_that_people_serve_qwen_with(line, options, ignored):
+    found, warned = parsed(f"M {line}")
+    assert (found, len(warned)) == (options, ignored)
+
+
+def test_no_option_of_ours_is_ignored_or_refused_as_vllms():
+    assert not {option.name for option in SERVE.params} & {*vllm.IGNORED, *vllm.REFUSED}
 
 
 def test_every_problem_is_reported_at_once():

@@ -32,6 +32,7 @@ def translated(line):
         ("M --host h --allow-methods GET POST --tp 2", "M --host h --tp 2", ["--allow-methods"]),
         ("M --host h --enable-prefix-caching", "M --host h --prefix-caching", []),
         ("M --host h --cache-max-entry-count 100", "M --host h --kv-cache-tokens=6400", []),
+        ("M --host h --reasoning-parser qwen-qwq", "M --host h --reasoning-parser=deepseek_r1", []),
         ("M --host h --ssl", "M --host h --tls-cert=cert --tls-key=key", []),
     ],
 )
