@@ -5,7 +5,7 @@ import datetime
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,11 @@ class Table:
             with contextlib.closing(sheet.rows(self._used)) as rows:
                 below = itertools.islice(enumerate(rows, 1), above + 1, None)
                 # Files joined by cat repeat their header.
-                filled = ((n, row) for n, row in below if _count_filled(row) and row != header)
+                filled = (
+                    (number, row)
+                    for number, row in below
+                    if _count_filled(row) and list(map(_text, row)) != header
+                )
                 yield from self._inputs(filled)
 
     def warnings(self) -> Iterator[str]:
@@ -56,15 +60,23 @@ class Table:
             try:
                 with contextlib.closing(sheet.rows(())) as rows:
                     for index, row in enumerate(itertools.islice(rows, _HEADER_WITHIN_ROWS)):
-                        tops.append((sheet, index, row))
+                        # Cut short, since a cell may hold a whole picture.
+                        tops.append((sheet, index, [_text(cell)[:1000] for cell in row]))
             except FatalError as error:  # text that is cut at the wrong delimiter seems misquoted
                 errors.append(error)
-        # A row of one cell is more likely a title, such as "Images", so it comes last.
-        tops.sort(key=lambda top: _count_filled(top[2]) < 2)
-        for names in (self._picture_names, [] if self._columns.image else self._prompt_names):
-            for top in tops:
-                if any(isinstance(cell, str) and _key(cell) in names for cell in top[2]):
-                    return top
+        # A row of one cell is more likely a title, such as "Images", so it comes last. Worksheets
+        # keep their order, and among delimiters the one that finds the highest header wins.
+        tops.sort(key=lambda top: (_count_filled(top[2]) < 2, 0 if top[0].title else top[1]))
+        width = next(
+            (_count_filled(row) for *_, row in tops if _names(row, self._picture_names)), 0
+        )
+        prompt_names = [] if self._columns.image else self._prompt_names
+        for top in tops:
+            # Below the header of a table without pictures, "image" may be a cell like any other.
+            if _names(top[2], self._picture_names) or (
+                _names(top[2], prompt_names) and _count_filled(top[2]) >= width
+            ):
+                return top
         if errors and not tops:
             raise errors[0]
         widest = max((row for _, _, row in tops), key=_count_filled, default=[])
@@ -76,7 +88,7 @@ class Table:
         )
 
     def _read_header(self, header: Row) -> None:
-        names, columns = [_key(_text(cell)) for cell in header], self._columns
+        names, columns = list(map(_key, header)), self._columns
         self._width = len(names)
         self._places = {name: place for place, name in enumerate(names) if name in self._used}
         if twice := [name for name in self._places if names.count(name) > 1]:
@@ -140,6 +152,10 @@ def _key(name: str) -> str:
     return name.strip().casefold()
 
 
+def _names(row: Row, columns: Container[str]) -> bool:
+    return any(_key(cell) in columns for cell in row)
+
+
 def _count_filled(row: Row) -> int:
     return sum(
         cell is not None and not (isinstance(cell, str) and not cell.strip()) for cell in row
@@ -147,7 +163,7 @@ def _count_filled(row: Row) -> int:
 
 
 def _listed(row: Row) -> str:
-    return f"{', '.join(repr(text) for cell in row if (text := _text(cell))):.300}"
+    return f"{', '.join(repr(cell) for cell in row if cell):.300}"
 
 
 def _text(cell: Any) -> str:

@@ -100,6 +100,18 @@ def test_pictures_inside_a_parquet_file(tmp_path, cell, pictures):
     assert empty.problem == "Row 3: its image cell is empty."
 
 
+@pytest.mark.parametrize(
+    ("content", "fields"),
+    [
+        ("image;name\na.png;red, image\n", {"images": ["a.png"], "prompt": "red, image"}),
+        ("name,kind\nMug,image\n", {"images": [], "prompt": "Mug"}),
+        ("Name,Shop\nimage,name,kind\na.png,Mug,x\n", {"images": ["a.png"], "prompt": "Mug"}),
+    ],
+)
+def test_a_row_that_only_looks_like_the_header(tmp_path, content, fields):
+    assert read(tmp_path / "in.csv", content, Columns("{name}")) == [Input(1, fields)]
+
+
 def test_tables_of_one_column_or_without_pictures(tmp_path):
     path = tmp_path / "in.csv"
     assert read(path, "image\na,b.png\n", Columns("?")) == [
