@@ -9,6 +9,10 @@ from typing import ClassVar, NamedTuple, Protocol
 
 from chiasm.core.generation import ImageLimits
 
+# The most pixels in a tile of native resolution, for which an encoder sets GPU memory aside. It is
+# the largest default of any published processor.
+MAX_RESIZED_PIXELS = 1 << 24
+
 
 class Run(NamedTuple):
     """Consecutive feature rows of one tile."""
@@ -76,9 +80,6 @@ class Tiler(Protocol):
 
     # The fields of `ImageLimits` that `plan` reads. The others do not apply to this family.
     limits: ClassVar[frozenset[str]]
-
-    @property
-    def rows_per_tile(self) -> int: ...
 
     def plan(self, width: int, height: int, limits: ImageLimits) -> TilePlan:
         """Takes the upright picture's size. Raises `ChiasmError` if the model cannot read it."""

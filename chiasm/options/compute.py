@@ -35,3 +35,9 @@ class ComputeOptions:
     require_kernels: Annotated[
         bool, option("Compute", "Exit if a GPU kernel fails its check, instead of serving slowly.")
     ] = False
+    canary_interval: Annotated[
+        float,
+        option(
+            "Compute", "Seconds between checks that results have not drifted.", callback=positive
+        ),
+    ] = 60.0

@@ -46,7 +46,3 @@ class LlmOptions:
         int | None,
         option("LLM", "Host memory for features that await prefill. Default: 32,768 rows.", min=1),
     ] = None
-    canary_interval: Annotated[
-        float,
-        option("LLM", "Seconds between checks that answers have not drifted.", callback=positive),
-    ] = 60.0

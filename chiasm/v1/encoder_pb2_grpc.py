@@ -56,7 +56,8 @@ class EncoderServiceServicer:
     """
 
     def Info(self, request, context):
-        """Describes the loaded model. Fails with UNAVAILABLE while the encoder loads or drains.
+        """Describes the loaded model. Fails with UNAVAILABLE while the encoder loads or drains, and
+        while its vision tower seems to hang.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

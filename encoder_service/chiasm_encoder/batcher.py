@@ -7,95 +7,168 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from chiasm.core.errors import ChiasmError, FatalError
-from chiasm_encoder.runner import Launched, Rows, TowerRunner
+from chiasm.core.errors import FatalError
+from chiasm_encoder.runner import Launched, TileResult, TowerRunner
 
 _POLL_S = 0.0002
+_WATCHDOG_INTERVAL_S = 0.25
+# A stall shows in health checks after this share of --stall-timeout, before it ends the process.
+_UNHEALTHY_SHARE = 0.75
 
 
 class EncodeTask(NamedTuple):
+    """One tile that waits for the tower."""
+
     pixels: Tensor
-    result: "asyncio.Future[Rows | ChiasmError]"
+    # The feature rows that it gives.
+    rows: int
+    result: "asyncio.Future[TileResult]"
     # The lowest goes first: prefill needs images in the order asked for, not in that of decoding.
-    turn: int = 0
+    order: int = 0
 
 
 class Batcher:
+    """Feeds the tower from a thread of its own, and watches that thread for hangs.
+
+    Tiles share batches up to the runner's budget. Large tiles run one at a time and in steps, and
+    split the device's time evenly with the batches.
+    """
+
     def __init__(self, runner: TowerRunner, stall_timeout_s: float) -> None:
-        self.tiles_encoded = 0
+        # Why the tower seems to hang, while it does.
+        self.problem: str | None = None
         self._runner = runner
         self._stall_timeout_s = stall_timeout_s
         self._queue: queue.SimpleQueue[Sequence[EncodeTask]] = queue.SimpleQueue()
         self._waiting: list[EncodeTask] = []
+        self._launched: deque[tuple[list[EncodeTask], Launched]] = deque()
+        self._large: tuple[EncodeTask, Generator[None, None, TileResult]] | None = None
         self._busy = False
         self._failure: Exception | None = None
 
-    def submit(self, jobs: Sequence[EncodeTask]) -> None:
-        """A job whose result is cancelled before its batch begins costs nothing.
+    def submit(self, tasks: Sequence[EncodeTask]) -> None:
+        """A task whose result is cancelled before its batch begins costs nothing.
 
         Any thread may call this.
         """
-        self._queue.put(jobs)
+        self._queue.put(tasks)
 
     def check_device(self) -> None:
-        """Runs a blank tile, so that a sticky CUDA error from another thread ends the process."""
-        self.submit([EncodeTask(self._runner.blank, asyncio.get_running_loop().create_future())])
+        """Runs a grey tile, so that a sticky CUDA error from another thread ends the process."""
+        self.submit([EncodeTask(*self._runner.grey, asyncio.get_running_loop().create_future())])
 
     async def run(self) -> None:
         """Raises if the device fails or hangs: its state is unknown, so the process must end."""
-        loop = asyncio.get_running_loop()
-        threading.Thread(target=self._work, args=(loop,), name="tower", daemon=True).start()
+        threading.Thread(target=self._work, name="tower", daemon=True).start()
         progress, since = -1, time.monotonic()
         while True:
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(_WATCHDOG_INTERVAL_S)
             if self._failure is not None:
                 raise FatalError(f"The vision tower failed: {self._failure!r}") from self._failure
             if not self._busy or self._runner.progress != progress:
                 progress, since = self._runner.progress, time.monotonic()
-            elif time.monotonic() - since > self._stall_timeout_s:
+            stalled_s, self.problem = time.monotonic() - since, None
+            if stalled_s > _UNHEALTHY_SHARE * self._stall_timeout_s:
+                self.problem = f"the vision tower has made no progress for {stalled_s:.0f} s"
+            if stalled_s > self._stall_timeout_s:
                 raise FatalError(
                     f"The vision tower made no progress for {self._stall_timeout_s:g} s "
                     "(--stall-timeout)."
                 )
 
-    def _work(self, loop: asyncio.AbstractEventLoop) -> None:
-        """On a GPU the next batch is launched before the last one's rows are handed out."""
-        runner = self._runner
-        launched: deque[tuple[list[EncodeTask], Launched]] = deque()
+    def _work(self) -> None:
         try:
-            runner.attach()
-            while True:
-                self._busy = bool(launched)
-                batch = self._next_batch(_POLL_S if launched else None)
-                self._busy = True
-                if batch:
-                    launched.append((batch, runner.launch([job.pixels for job in batch])))
-                if len(launched) > 1 or (launched and launched[0][1].ready()):
-                    batch, done = launched.popleft()
-                    for job, result in zip(batch, runner.collect(done), strict=True):
-                        self.tiles_encoded += 1
-                        loop.call_soon_threadsafe(_deliver, job.result, result)
+            self._runner.attach()
+            with torch.inference_mode():
+                while True:
+                    self._iterate()
         except Exception as error:
             self._failure = error
 
-    def _next_batch(self, timeout_s: float | None) -> list[EncodeTask]:
-        waiting = self._waiting
-        with contextlib.suppress(queue.Empty):
-            while not (waiting and self._queue.empty()):
-                waiting += self._queue.get(timeout=timeout_s)
-        waiting = [job for job in waiting if not job.result.done()]
-        waiting.sort(key=lambda job: job.turn)
-        # Equal parts: nine tiles go as five and four, not as eight and one.
-        size = math.ceil(len(waiting) / (math.ceil(len(waiting) / self._runner.max_tiles) or 1))
-        batch, self._waiting = waiting[:size], waiting[size:]
+    def _iterate(self) -> None:
+        """On a GPU, more work is queued before the last batch's rows are handed out."""
+        self._receive()
+        began, launched = time.monotonic(), self._launched
+        if batch := self._take_batch():
+            launched.append((batch, self._runner.launch([task.pixels for task in batch])))
+        if self._step_large():
+            while launched:
+                self._collect()
+            # The large tile now gets as much time as the batch has had.
+            until = 2 * time.monotonic() - began if batch else 0
+            while time.monotonic() < until and self._step_large():
+                pass
+        elif len(launched) > 1 or (launched and launched[0][1].ready()):
+            self._collect()
+
+    def _receive(self) -> None:
+        """Takes in new tasks. It waits for some only if there is nothing else to do."""
+        self._busy = bool(self._waiting or self._large or self._launched)
+        if not (self._waiting or self._large):
+            with contextlib.suppress(queue.Empty):
+                self._waiting += self._queue.get(timeout=_POLL_S if self._launched else None)
+        self._busy = True
+        while not self._queue.empty():
+            self._waiting += self._queue.get()
+        self._waiting = [task for task in self._waiting if not task.result.done()]
+        self._waiting.sort(key=lambda task: task.order)
+
+    def _take_batch(self) -> list[EncodeTask]:
+        """The oldest tiles that fit the budget. Large ones stay behind."""
+        runner = self._runner
+        candidates = [task for task in self._waiting if task.rows <= runner.large_rows]
+        total = sum(task.rows for task in candidates)
+        # Batches of equal size: nine tiles go as five and four, not as eight and one.
+        target = total / max(1, math.ceil(total / runner.batch_rows))
+        batch: list[EncodeTask] = []
+        rows = 0
+        for task in candidates[: runner.batch_tiles]:
+            if batch and (rows >= target or rows + task.rows > runner.batch_rows):
+                break
+            batch.append(task)
+            rows += task.rows
+        self._remove(batch)
         return batch
 
+    def _step_large(self) -> bool:
+        """Runs one step of the oldest large tile. False if there is none."""
+        if self._large is None:
+            large = (task for task in self._waiting if task.rows > self._runner.large_rows)
+            if (oldest := next(large, None)) is None:
+                return False
+            self._remove([oldest])
+            self._large = oldest, self._runner.run_in_steps(oldest.pixels)
+        task, steps = self._large
+        if task.result.done():  # cancelled
+            self._large = None
+            return True
+        try:
+            next(steps)
+        except StopIteration as end:
+            self._large = None
+            _deliver(task, end.value)
+        return True
 
-def _deliver(future: "asyncio.Future[Rows | ChiasmError]", result: Rows | ChiasmError) -> None:
+    def _remove(self, tasks: list[EncodeTask]) -> None:
+        taken = {task.result for task in tasks}
+        self._waiting = [task for task in self._waiting if task.result not in taken]
+
+    def _collect(self) -> None:
+        batch, launched = self._launched.popleft()
+        for task, result in zip(batch, self._runner.collect(launched), strict=True):
+            _deliver(task, result)
+
+
+def _deliver(task: EncodeTask, result: TileResult) -> None:
+    task.result.get_loop().call_soon_threadsafe(_resolve, task.result, result)
+
+
+def _resolve(future: "asyncio.Future[TileResult]", result: TileResult) -> None:
     if not future.done():
         future.set_result(result)

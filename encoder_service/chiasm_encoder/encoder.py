@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncGenerator
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,47 +17,67 @@ from chiasm.core import images
 from chiasm.core.errors import ChiasmError, Code, internal, invalid
 from chiasm.core.generation import ImageLimits
 from chiasm.core.limits import MAX_TILES
-from chiasm.models import TilePlan, Tiler
-from chiasm.models.tiling import SEPARATORS
+from chiasm.models import TilePlan, VisionSpec
+from chiasm.models.tiling import MAX_RESIZED_PIXELS, SEPARATORS
+from chiasm.planning.encoder_memory import CHUNK_ROWS
 from chiasm_encoder.batcher import Batcher, EncodeTask
-from chiasm_encoder.cache import FeatureCache
+from chiasm_encoder.cache import ENTRY_BYTES, ExpiringCache, FeatureCache
 from chiasm_encoder.preprocessor import Preprocessor
-from chiasm_encoder.runner import Rows
+from chiasm_encoder.runner import Rows, TileResult
 
 log = logging.getLogger(__name__)
 
-# Other images wait as files, which are far smaller than their pixels.
-_MAX_DECODED_IMAGES = 8
+# How many pictures of each size may be decoded and not yet encoded. The others wait as files, which
+# are far smaller than their pixels. Each size has its own limit, so that large pictures cannot keep
+# small ones out, and small ones can fill a batch.
+_DECODED_SMALL, _DECODED_MEDIUM, _DECODED_LARGE = 32, 8, 2
+_SMALL_ROWS = 256
 _MAX_CALLS = 1024
 _MAX_WAITING_BYTES = 2 << 30
+# A larger file is hashed in a thread, so that the event loop does not wait.
 _INLINE_HASH_BYTES = 1 << 20
+# Long enough for an LLM service on a CPU to prefill one window of rows.
+_PARTLY_READ_LIFETIME_S = 300
 
-_Key = tuple[bytes, TilePlan, int]
+
+class _Key(NamedTuple):
+    """What a tile's features depend on, and the salt that keeps callers' caches apart."""
+
+    digest: bytes
+    salt: bytes
+    plan: TilePlan
+    tile: int
 
 
 @dataclass
 class Source:
+    """One call's picture: the file, and what its header implies."""
+
     data: bytes
     digest: bytes
+    salt: bytes
     header: images.Header
     plan: TilePlan
-    # When the first tile that the call waited for was cut. 0 while it has waited for none.
+    # When the first tile that the call waited for was preprocessed. 0 while it has waited for none.
     decoded_at: float = 0.0
 
 
 @dataclass
-class _Claim:
+class _Pending:
     """A tile that is being encoded, and how many calls wait for it."""
 
-    result: "asyncio.Future[Rows | ChiasmError]"
+    result: "asyncio.Future[TileResult]"
     calls: int = 0
     decoded_at: float = 0.0
+    partly_read: bool = False
 
 
 class Encoder:
+    """Serves calls for feature rows. It runs on the event loop, and decodes in `pool`."""
+
     def __init__(
         self,
-        tiler: Tiler,
+        spec: VisionSpec,
         separators: Rows,
         preprocessor: Preprocessor,
         batcher: Batcher,
@@ -65,25 +86,33 @@ class Encoder:
     ) -> None:
         self.batcher = batcher
         self.cache = cache
-        self.tiles_asked = self.tiles_cached = 0
-        self._tiler = tiler
+        self.tiles_asked = self.tiles_cached = self.tiles_encoded = 0
+        self._tiler = spec.tiler
         self._separators = separators
         self._preprocessor = preprocessor
         self._pool = pool
-        self._claims: dict[_Key, _Claim] = {}
-        self._decoding = asyncio.Semaphore(_MAX_DECODED_IMAGES)
+        # The LLM service reads a large tile in several calls, as its buffer frees up. Such a tile
+        # waits here for the next call, even if the cache has no room. Two of the largest fit.
+        largest_bytes = 2 * separators.shape[1] * MAX_RESIZED_PIXELS // spec.square_px**2
+        self._partly_read = ExpiringCache(
+            2 * (largest_bytes + ENTRY_BYTES), _PARTLY_READ_LIFETIME_S
+        )
+        self._pending: dict[_Key, _Pending] = {}
+        self._small, self._medium, self._large = map(
+            asyncio.Semaphore, (_DECODED_SMALL, _DECODED_MEDIUM, _DECODED_LARGE)
+        )
         self._tasks: set[asyncio.Task[None]] = set()
-        self._turns = itertools.count()
+        self._order = itertools.count()
         self._calls = 0
         self._waiting_bytes = 0
 
     @property
     def tiles_waiting(self) -> int:
-        return len(self._claims)
+        return len(self._pending)
 
-    async def open(self, data: bytes, max_tiles: int) -> Source:
-        if max_tiles > MAX_TILES:
-            raise invalid(f"max_tiles is {max_tiles}; the limit is {MAX_TILES}.")
+    async def open(self, data: bytes, limits: ImageLimits, salt: bytes = b"") -> Source:
+        if limits.max_tiles > MAX_TILES:
+            raise invalid(f"max_tiles is {limits.max_tiles}; the limit is {MAX_TILES}.")
         if self._calls >= _MAX_CALLS or self._waiting_bytes > _MAX_WAITING_BYTES:
             raise ChiasmError(
                 Code.OVERLOADED, f"{self._calls} images already wait for this encoder."
@@ -91,13 +120,14 @@ class Encoder:
 
         def read() -> Source:
             header = images.read_header(data)
-            plan = self._tiler.plan(*header.size, ImageLimits(max_tiles))
-            return Source(data, hashlib.sha256(data).digest(), header, plan)
+            plan = self._tiler.plan(*header.size, limits)
+            digest, salt_digest = hashlib.sha256(data).digest(), hashlib.sha256(salt).digest()
+            return Source(data, digest, salt_digest, header, plan)
 
         return read() if len(data) < _INLINE_HASH_BYTES else await asyncio.to_thread(read)
 
     async def encode(self, source: Source, wanted: range) -> AsyncGenerator[tuple[int, Rows]]:
-        """Yields (first row's number, rows) for each part in turn, trimmed to the wanted rows."""
+        """Yields (first row's number, rows) for each part of the plan, cut to `wanted`."""
         plan = source.plan
         if not 0 <= wanted.start < wanted.stop <= plan.rows:
             raise invalid(
@@ -105,9 +135,16 @@ class Encoder:
             )
         parts = plan.parts_for(wanted)
         tiles = sorted({run.tile for _, runs in parts for run in runs} - {SEPARATORS})
-        keys = {tile: (source.digest, plan, tile) for tile in tiles}
-        ready = {t: rows for t, key in keys.items() if (rows := self.cache.get(key)) is not None}
-        claims = self._claim(source, [key for tile, key in keys.items() if tile not in ready])
+        keys = {tile: _Key(source.digest, source.salt, plan, tile) for tile in tiles}
+        ready = {t: rows for t, key in keys.items() if (rows := self._find(key)) is not None}
+        pending = self._join(source, [key for tile, key in keys.items() if tile not in ready])
+        last_start, last_runs = parts[-1]
+        if wanted.stop < last_start + sum(run.stop - run.start for run in last_runs):
+            for tile in {run.tile for run in last_runs} - {SEPARATORS}:
+                if tile in ready:
+                    self._partly_read.put(keys[tile], ready[tile])
+                else:
+                    pending[keys[tile]].partly_read = True
         self.tiles_asked += len(tiles)
         self.tiles_cached += len(ready)
         ready[SEPARATORS] = self._separators
@@ -116,57 +153,69 @@ class Encoder:
         try:
             for first, runs in parts:
                 for tile in {run.tile for run in runs} - ready.keys():
-                    result = await asyncio.shield(claims[keys[tile]].result)
-                    if isinstance(result, ChiasmError):
-                        raise ChiasmError(result.code, result.message)
-                    ready[tile] = result
-                    source.decoded_at = source.decoded_at or claims[keys[tile]].decoded_at
-                pieces = [ready[run.tile][run.start : run.stop] for run in runs]
-                rows = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+                    ready[tile] = _rows_of(await asyncio.shield(pending[keys[tile]].result))
+                    source.decoded_at = source.decoded_at or pending[keys[tile]].decoded_at
+                slices = [ready[run.tile][run.start : run.stop] for run in runs]
+                rows = slices[0] if len(slices) == 1 else np.concatenate(slices)
                 start = max(wanted.start, first)
                 yield start, rows[start - first : wanted.stop - first]
         finally:
             self._calls -= 1
             self._waiting_bytes -= len(source.data)
-            for key, claim in claims.items():
-                claim.calls -= 1
-                if not claim.calls and claim.result.cancel():
-                    del self._claims[key]
+            for key, entry in pending.items():
+                entry.calls -= 1
+                if not entry.calls and entry.result.cancel():
+                    del self._pending[key]
 
-    def _claim(self, source: Source, keys: list[_Key]) -> dict[_Key, _Claim]:
+    async def encode_afresh(self, source: Source) -> Rows:
+        """The first tile's rows, past the caches, the queue and the counters."""
         loop = asyncio.get_running_loop()
-        new = {key: _Claim(loop.create_future()) for key in keys if key not in self._claims}
-        for key, claim in new.items():
-            claim.result.add_done_callback(functools.partial(self._settle, key))
+        entry = _Pending(loop.create_future())
+        await loop.run_in_executor(self._pool, self._preprocess, source, {0: entry}, -1, False)
+        return _rows_of(await entry.result)
+
+    def _find(self, key: _Key) -> Rows | None:
+        rows = self.cache.get(key)
+        return self._partly_read.get(key) if rows is None else rows
+
+    def _join(self, source: Source, keys: list[_Key]) -> dict[_Key, _Pending]:
+        """Counts a call as waiting for these tiles, and starts those that no call has started."""
+        loop = asyncio.get_running_loop()
+        new = {key: _Pending(loop.create_future()) for key in keys if key not in self._pending}
+        for key, entry in new.items():
+            entry.result.add_done_callback(functools.partial(self._finish, key))
         if new:
-            self._claims |= new
+            self._pending |= new
             task = loop.create_task(self._compute(source, new))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         for key in keys:
-            self._claims[key].calls += 1
-        return {key: self._claims[key] for key in keys}
+            self._pending[key].calls += 1
+        return {key: self._pending[key] for key in keys}
 
-    def _settle(self, key: _Key, future: "asyncio.Future[Rows | ChiasmError]") -> None:
+    def _finish(self, key: _Key, future: "asyncio.Future[TileResult]") -> None:
         if not future.cancelled():
-            del self._claims[key]
+            entry = self._pending.pop(key)
             if not isinstance(result := future.result(), ChiasmError):
+                self.tiles_encoded += 1
                 self.cache.put(key, result)
+                if entry.partly_read:
+                    self._partly_read.put(key, result)
 
-    async def _compute(self, source: Source, claims: dict[_Key, _Claim]) -> None:
-        async with self._decoding:
-            wanted = {key[2]: claim for key, claim in claims.items() if not claim.result.done()}
+    async def _compute(self, source: Source, entries: dict[_Key, _Pending]) -> None:
+        async with self._decoded_limit(source.plan):
+            wanted = {key.tile: entry for key, entry in entries.items() if not entry.result.done()}
             if not wanted:
                 return
-            results = [claim.result for claim in wanted.values()]
-            idle = len(self._claims) == len(wanted)
+            results = [entry.result for entry in wanted.values()]
+            idle = len(self._pending) == len(wanted)
             try:
                 await asyncio.get_running_loop().run_in_executor(
-                    self._pool, self._cut, source, wanted, next(self._turns), idle
+                    self._pool, self._preprocess, source, wanted, next(self._order), idle
                 )
             except Exception as error:
                 if not isinstance(error, ChiasmError):
-                    log.exception("cutting an image failed")
+                    log.exception("preprocessing an image failed")
                     self.batcher.check_device()
                 for result in results:
                     if not result.done():
@@ -176,10 +225,28 @@ class Encoder:
                 return
             await asyncio.wait(results)
 
-    def _cut(self, source: Source, claims: dict[int, _Claim], turn: int, early: bool) -> None:
-        for lot in self._preprocessor.cut(
-            source.data, source.header, source.plan, list(claims), early
+    def _decoded_limit(self, plan: TilePlan) -> asyncio.Semaphore:
+        if plan.rows_per_tile > CHUNK_ROWS:
+            return self._large
+        return self._small if plan.rows <= _SMALL_ROWS else self._medium
+
+    def _preprocess(
+        self, source: Source, entries: dict[int, _Pending], order: int, early: bool
+    ) -> None:
+        """Runs in a thread of the pool, and hands the tiles to the batcher as they are ready."""
+        plan = source.plan
+        for tiles in self._preprocessor.tiles(
+            source.data, source.header, plan, list(entries), early
         ):
-            for tile in lot:
-                claims[tile].decoded_at = time.monotonic()
-            self.batcher.submit([EncodeTask(lot[tile], claims[tile].result, turn) for tile in lot])
+            tasks = []
+            for tile, pixels in tiles.items():
+                entries[tile].decoded_at = time.monotonic()
+                tasks.append(EncodeTask(pixels, plan.rows_per_tile, entries[tile].result, order))
+            self.batcher.submit(tasks)
+
+
+def _rows_of(result: TileResult) -> Rows:
+    if isinstance(result, ChiasmError):
+        # A copy, because several calls may raise it.
+        raise ChiasmError(result.code, result.message)
+    return result

@@ -1,4 +1,7 @@
-"""Decodes the commonest file, an upright colour JPEG, into given memory, with a pause if wanted."""
+"""Decodes the commonest file, an upright colour JPEG, straight into pinned memory, top first.
+
+Pillow's public API can do neither, so this uses its private decoder.
+"""
 
 from bisect import bisect_left
 
@@ -6,13 +9,14 @@ import numpy as np
 import numpy.typing as npt
 from PIL import Image
 
-# The shortest stretch that is decoded at once is one of this many parts of the file.
+# The decoder is fed at least one of this many parts of the file at a time.
 _PARTS = 64
+# What Pillow writes into a pixel's fourth byte.
 _WRITTEN = 255
 
 
 class Decoder:
-    """Gives the same levels as `images.decode`, whose decoder this is."""
+    """An incremental JPEG decoder. It gives the same pixels as `images.decode`."""
 
     def __init__(self, data: bytes, pixels: npt.NDArray[np.uint8]) -> None:
         """`pixels` is [height, width, 4]: red, green, blue, and a byte of padding."""
@@ -30,16 +34,16 @@ class Decoder:
             self.ended = self._failed = True
 
     def decode_top(self, rows: int) -> bool:
-        """Goes on until these rows are there. False if the file is broken before that."""
+        """Decodes at least this many rows of pixels. False if the file is broken before that."""
         stop, part = self._read, len(self._data) // _PARTS + 1
         while not self.ended and (missing := rows - self._rows_written()) > 0:
-            # libjpeg is slower near the end of each stretch, so the first ones are long.
+            # libjpeg is slower near the end of each feed, so the first ones are long.
             stop += max(part, len(self._data) * missing // (2 * len(self._marks)))
             self._feed(stop)
         return not self._failed and bool(self._marks[rows - 1] == _WRITTEN)
 
     def decode_rest(self) -> bool:
-        """False leaves the file to `images.decode`."""
+        """False if it fails, in which case the caller should try `images.decode`."""
         if not self.ended:
             self._feed(len(self._data))
         return self.decode_top(len(self._marks))

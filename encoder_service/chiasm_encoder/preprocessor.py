@@ -1,6 +1,7 @@
 """From an image file to tiles of pixels on the tower's device."""
 
 import math
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,8 +22,10 @@ from chiasm_kernels import Kernels
 from chiasm_kernels.reference import FILTER_SUPPORT
 
 Picture = TypeVar("Picture")
+# Each is [height, width, 3], by its number in the plan.
+Tiles = dict[int, Tensor]
 
-# A picture this many times taller than wide is made short first, or its rows would fill the GPU.
+# A picture this many times taller than wide is made short first, or widening it would fill the GPU.
 _TALL = 100
 # torch never gives pinned memory back, so larger pictures do without.
 _MAX_PINNED_BYTES = 16 << 20
@@ -31,7 +34,10 @@ warnings.filterwarnings("ignore", "The given NumPy array is not writable", modul
 
 
 class Preprocessor:
-    """Pillow resizes on the CPU, as in training. A kernel that matches it resizes on a GPU."""
+    """Decodes, resizes and cuts pictures. Its methods block, and several threads may call them.
+
+    Pillow resizes on the CPU, as in training. A kernel that matches it resizes on a GPU.
+    """
 
     def __init__(self, spec: VisionSpec, device: torch.device, kernels: Kernels) -> None:
         self._on_gpu = device.type == "cuda"
@@ -39,89 +45,104 @@ class Preprocessor:
         self._device = device
         self._kernels = kernels
         self._copier = Copier(device)
-        # Decodes a JPEG's rest while its top is cut. Only an idle encoder cuts early.
+        # Threads upload and resize one at a time, so that the GPU holds one picture at full size.
+        self._device_lock = threading.Lock()
+        # Decodes the rest of a JPEG while its top is resized. One is enough for an idle encoder.
         self._helper = ThreadPoolExecutor(1, "decode-rest")
 
-    def cut(
-        self, data: bytes, header: images.Header, plan: TilePlan, tiles: Sequence[int], early: bool
-    ) -> Iterator[dict[int, Tensor]]:
-        """The numbered tiles, each [px, px, 3], in one or two lots. It blocks: use a thread.
+    def tiles(
+        self, data: bytes, header: images.Header, plan: TilePlan, wanted: Sequence[int], early: bool
+    ) -> Iterator[Tiles]:
+        """Yields the wanted tiles, in one or two groups.
 
-        With `early`, a JPEG's first row of tiles comes while the rest is still to be decoded.
+        With `early`, a JPEG's top row of tiles comes while the rest is still to be decoded.
         """
         if not self._on_gpu:
-            yield self._cut(images.decode(data), plan, tiles, self._resize_on_cpu, _to_tensor)
+            yield self._cut(images.decode(data), plan, wanted, self._resize_on_cpu, _to_tensor)
         elif header.plain_jpeg:
-            yield from self.cut_jpeg(data, header.size, plan, tiles, early)
+            yield from self.tiles_of_jpeg(data, header.size, plan, wanted, early)
         else:
-            yield self._cut_decoded(data, plan, tiles)
+            yield self._tiles_of_any_file(data, plan, wanted)
 
-    def cut_jpeg(
-        self, data: bytes, size: tuple[int, int], plan: TilePlan, tiles: Sequence[int], early: bool
-    ) -> Iterator[dict[int, Tensor]]:
+    def tiles_of_jpeg(
+        self, data: bytes, size: tuple[int, int], plan: TilePlan, wanted: Sequence[int], early: bool
+    ) -> Iterator[Tiles]:
         width, height = size
         pinned = self._on_gpu and 4 * width * height <= _MAX_PINNED_BYTES
         decoded = torch.empty(height, width, 4, dtype=torch.uint8, pin_memory=pinned)
-        pixels = torch.empty(height, width, 3, dtype=torch.uint8, device=self._device)
-        decoder, uploaded = jpeg.Decoder(data, decoded.numpy()), 0
-        rows, top = self._rows_for_top(plan, height), [t for t in tiles if t < plan.grid_columns]
+        decoder, pixels, uploaded = jpeg.Decoder(data, decoded.numpy()), None, 0
+        lines, top = self._lines_for_top(plan, height), [t for t in wanted if t < plan.grid_columns]
         decode_rest = decoder.decode_rest
-        if early and top and rows < height and decoder.decode_top(rows) and not decoder.ended:
+        if early and top and lines < height and decoder.decode_top(lines) and not decoder.ended:
             decode_rest = self._helper.submit(decode_rest).result
-            self._fill(pixels[:rows], decoded[:rows])
-            uploaded = rows
-            yield self.cut_pixels(pixels, plan, top)
-            tiles = [tile for tile in tiles if tile not in top]
-        if decode_rest():
+            pixels, uploaded = self._empty(size), lines
+            self._fill(pixels[:lines], decoded[:lines])
+            yield self.tiles_of_pixels(pixels, plan, top)
+            wanted = [tile for tile in wanted if tile not in top]
+        if not decode_rest():
+            # The general decoder mends the file, or says what is wrong with it.
+            yield self._tiles_of_any_file(data, plan, wanted)
+            return
+        with self._device_lock:
+            pixels = self._empty(size) if pixels is None else pixels
             self._fill(pixels[uploaded:], decoded[uploaded:])
-            yield self.cut_pixels(pixels, plan, tiles)
-        else:
-            yield self._cut_decoded(data, plan, tiles)  # which says what is wrong with the file
+            tiles = self.tiles_of_pixels(pixels, plan, wanted)
+            del pixels
+        yield tiles
 
-    def cut_pixels(self, pixels: Tensor, plan: TilePlan, tiles: Sequence[int]) -> dict[int, Tensor]:
+    def tiles_of_pixels(self, pixels: Tensor, plan: TilePlan, wanted: Sequence[int]) -> Tiles:
         """From uint8 [height, width, 3] on the device."""
-        return self._cut(pixels, plan, tiles, self._resize_on_gpu, lambda pixels: pixels)
+        return self._cut(pixels, plan, wanted, self._resize_on_gpu, lambda pixels: pixels)
 
-    def _cut_decoded(self, data: bytes, plan: TilePlan, tiles: Sequence[int]) -> dict[int, Tensor]:
-        return self.cut_pixels(self._upload(_to_tensor(images.decode(data))), plan, tiles)
+    def _tiles_of_any_file(self, data: bytes, plan: TilePlan, wanted: Sequence[int]) -> Tiles:
+        picture = images.decode(data)
+        decoded = _to_tensor(picture)
+        with self._device_lock:
+            return self.tiles_of_pixels(
+                self._fill(self._empty(picture.size), decoded), plan, wanted
+            )
 
-    def _rows_for_top(self, plan: TilePlan, height: int) -> int:
-        """How many of the picture's rows the filter reaches from the first row of tiles."""
+    def _lines_for_top(self, plan: TilePlan, height: int) -> int:
+        """How many of the picture's lines the resize filter reaches from the top row of tiles."""
         heights = [height, *(new for _, new in plan.resizes)]
-        rows, support = self._spec.tile_px, FILTER_SUPPORT[self._spec.resize_filter]
+        lines = self._spec.tile_px or plan.resized[1]
+        support = FILTER_SUPPORT[self._spec.resize_filter]
         for old, new in reversed(list(pairwise(heights))):
-            rows = math.ceil(rows * old / new + support * max(1, old / new))
-        return rows
+            lines = math.ceil(lines * old / new + support * max(1, old / new))
+        return lines
 
-    def _fill(self, pixels: Tensor, padded: Tensor) -> None:
-        """In bands, so that a large picture is not on the device twice."""
-        rows = max(1, _MAX_PINNED_BYTES // padded[0].nbytes)
-        for band, source in zip(pixels.split(rows), padded.split(rows), strict=True):
-            band.copy_(self._upload(source)[..., :3])
+    def _empty(self, size: tuple[int, int]) -> Tensor:
+        return torch.empty(size[1], size[0], 3, dtype=torch.uint8, device=self._device)
 
-    def _upload(self, pixels: Tensor) -> Tensor:
-        return self._copier.upload([pixels])[0]
+    def _fill(self, pixels: Tensor, decoded: Tensor) -> Tensor:
+        """Uploads in bands, so that a large picture is not on the device twice."""
+        lines = max(1, _MAX_PINNED_BYTES // decoded[0].nbytes)
+        for band, source in zip(pixels.split(lines), decoded.split(lines), strict=True):
+            band.copy_(self._copier.upload([source])[0][..., :3])
+        return pixels
 
     def _cut(
         self,
         picture: Picture,
         plan: TilePlan,
-        tiles: Sequence[int],
+        wanted: Sequence[int],
         resize: Callable[[Picture, int, int], Picture],
         to_tensor: Callable[[Picture], Tensor],
-    ) -> dict[int, Tensor]:
-        px, stages = self._spec.tile_px, [picture]
+    ) -> Tiles:
+        stages = [picture]
         for width, height in plan.resizes:
             stages.append(resize(stages[-1], width, height))
+        if (px := self._spec.tile_px) is None:
+            return {0: to_tensor(stages[-1])}
         canvas = _centre_on_white(to_tensor(stages[-1]), px)
-        cut = [tile for strip in canvas.split(px) for tile in strip.split(px, dim=1)]
-        if plan.thumbnail_after is not None and len(cut) in tiles:
+        tiles = [tile for strip in canvas.split(px) for tile in strip.split(px, dim=1)]
+        if plan.thumbnail_after is not None and len(tiles) in wanted:
             if self._spec.raw_thumbnail:
                 planes = canvas.permute(2, 0, 1)[None].float()
-                cut.append(F.interpolate(planes, (px, px), mode="bicubic")[0].permute(1, 2, 0))
+                tiles.append(F.interpolate(planes, (px, px), mode="bicubic")[0].permute(1, 2, 0))
             else:
-                cut.append(to_tensor(resize(stages[plan.thumbnail_after], px, px)))
-        return {tile: cut[tile] for tile in tiles}
+                tiles.append(to_tensor(resize(stages[plan.thumbnail_after], px, px)))
+        return {tile: tiles[tile] for tile in wanted}
 
     def _resize_on_cpu(self, picture: Image.Image, width: int, height: int) -> Image.Image:
         return picture.resize((width, height), Image.Resampling[self._spec.resize_filter.upper()])

@@ -1,8 +1,9 @@
 """Runs batches of tiles through the tower, and checks what comes out."""
 
-import math
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -12,118 +13,210 @@ from torch import Tensor
 from chiasm.core.errors import ChiasmError, Code, FatalError
 from chiasm.device.copier import Copier
 from chiasm.device.hardware import open_device
-from chiasm_encoder.tower import Tower
+from chiasm.planning.encoder_memory import CHUNK_ROWS
+from chiasm_encoder.tower import Encoded, VisionTower
+from chiasm_encoder.tower.tables import MAX_TILES_IN_BATCH
 
 # One tile's feature rows, [rows, columns], in fp16 or fp32.
 Rows = npt.NDArray[np.floating]
+TileResult = Rows | ChiasmError
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
-
-
-@dataclass(frozen=True)
-class _Outputs:
-    features: Tensor
-    halved: Tensor
-    # [tiles, 2]: the largest magnitude after the tower, and after the projector.
-    peaks: Tensor
+# Past the last bucket, sizes are multiples of this, so that they need no new kernel variant.
+_ROW_ALIGNMENT = 64
+# A large tile's features are copied to the host in steps of this many bytes: a few milliseconds.
+_DOWNLOAD_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
 class Launched:
-    """A batch whose `halved` and `peaks` are on their way to the host until `event`."""
+    """A batch that the device may still be computing."""
 
-    outputs: _Outputs
+    # Each tile's number of feature rows.
+    rows: list[int]
+    # On the device, in the tower's dtype.
+    features: Tensor
+    # On the host, and complete at `event`.
+    features_fp16: Tensor
+    peaks: Tensor
     event: torch.cuda.Event | None
 
     def ready(self) -> bool:
         return self.event is None or self.event.query()
 
 
-class TowerRunner:
-    """On a GPU, replays one CUDA graph for each batch size. Use it from one thread."""
+@dataclass(frozen=True)
+class _Graph:
+    """A captured forward pass, and the tensors that it reads and writes."""
 
-    def __init__(self, tower: Tower, *, graphs: bool) -> None:
-        self._tower = tower
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    outputs: Encoded
+
+
+class TowerRunner:
+    """Runs a vision tower. Use it from one thread, in `torch.inference_mode`.
+
+    If `bucketed`, as on a GPU, a batch is padded to one of the tower's buckets, and with `graphs`
+    each bucket replays a CUDA graph. Otherwise a batch is one tile: a CPU gains nothing from more.
+    """
+
+    # A tile of more feature rows is for `run_in_steps`, not for a batch.
+    large_rows = CHUNK_ROWS
+
+    def __init__(self, tower: VisionTower, *, bucketed: bool, graphs: bool) -> None:
+        self.tower = tower
+        self._buckets = tower.buckets if bucketed else ()
+        # The budget of a batch. A batch of one tile may exceed its rows.
+        self.batch_rows = tower.buckets[-1]
+        self.batch_tiles = MAX_TILES_IN_BATCH if bucketed else 1
+        # Grows with each step of the tower; the watchdog reads it.
+        self.progress = 0
         self._on_gpu = tower.device.type == "cuda"
         self._copier = Copier(tower.device)
-        # Larger batches are hardly faster per tile, and their first rows would reach prefill later.
-        self.max_tiles = 8 if self._on_gpu else 1
-        # Grows while a batch makes progress; the watchdog reads it.
-        self.progress = 0
-        px = tower.spec.tile_px
-        self._pixels = torch.randint(
-            256, (self.max_tiles, px, px, 3), dtype=tower.pixel_dtype, device=tower.device
-        )
-        self.blank = torch.full_like(self._pixels[0], 128)
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, _Outputs]] = {}
-        self._warm_up(graphs)
+        self._graphs: dict[int, _Graph] = {}
+        # The smallest bucket's one tile, and its feature rows.
+        self.grey = tower.grey_tiles(tower.buckets[0])[0], tower.buckets[0]
+        with torch.inference_mode():
+            if self._on_gpu:
+                self._warm_up(graphs)
+            self._self_test()
 
     def attach(self) -> None:
         """Makes the tower's device the calling thread's."""
-        open_device(str(self._tower.device))
+        open_device(str(self.tower.device))
 
     @torch.inference_mode()
     def launch(self, tiles: Sequence[Tensor]) -> Launched:
-        torch.stack(list(tiles), out=self._pixels[: len(tiles)])
-        if len(tiles) in self._graphs:
-            graph, outputs = self._graphs[len(tiles)]
-            graph.replay()
+        """On a GPU this returns before the batch is computed."""
+        rows = [self.tower.rows(tile) for tile in tiles]
+        total = sum(rows)
+        inputs = self.tower.pack(tiles, padded := self._padded(total))
+        if graph := self._graphs.get(padded):
+            for target, source in zip(graph.inputs, inputs, strict=True):
+                target.copy_(source)
+            graph.graph.replay()
+            # The next replay overwrites the outputs.
+            features, peaks = (output[:total].clone() for output in graph.outputs)
         else:
-            outputs = self._forward(len(tiles))
-        # The next replay overwrites a graph's outputs, so each is copied.
-        on_host, event = self._copier.download([outputs.halved.clone(), outputs.peaks.clone()])
-        return Launched(_Outputs(outputs.features.clone(), *on_host), event)
+            features, peaks = (output[:total] for output in self._forward(inputs))
+        (features_fp16, peaks), event = self._copier.download([features.half(), peaks])
+        return Launched(rows, features, features_fp16, peaks, event)
 
-    def collect(self, launched: Launched) -> Iterator[Rows | ChiasmError]:
+    def collect(self, launched: Launched) -> Iterator[TileResult]:
         """Waits for the batch, and yields each tile's result."""
         if launched.event is not None:
             launched.event.synchronize()
         self.progress += 1
-        outputs = launched.outputs
-        halved = outputs.halved.numpy()
-        for index, (after_tower, after_projector) in enumerate(outputs.peaks.tolist()):
-            if not math.isfinite(after_tower):
-                yield self._fault("vision tower")
-            elif not math.isfinite(after_projector):
-                yield self._fault("projector")
-            elif after_projector > _FLOAT16_MAX:
-                yield outputs.features[index].float().cpu().numpy()
+        features, peaks, first = launched.features_fp16.numpy(), launched.peaks.numpy(), 0
+        for count in launched.rows:
+            rows, first = slice(first, first + count), first + count
+            if fault := self._fault(peaks[rows]):
+                yield fault
+            elif peaks[rows, 1].max() > _FLOAT16_MAX:
+                yield launched.features[rows].float().cpu().numpy()
             else:
                 # Pinning new memory takes milliseconds, so the cache must not keep this buffer.
-                yield halved[index].copy()
+                yield features[rows].copy()
 
-    def _forward(self, tiles: int) -> _Outputs:
-        tower = self._tower
-        patches = tower.transform(tower.embed(self._pixels[:tiles]), self._advance)
-        features = tower.project(patches)
-        peaks = torch.stack([x.abs().amax((1, 2)).float() for x in (patches, features)], 1)
-        return _Outputs(features, features.half(), peaks)
+    def run_in_steps(self, tile: Tensor) -> Generator[None, None, TileResult]:
+        """Encodes one large tile, pausing after each step so that batches can run in between.
 
-    def _advance(self) -> None:
-        self.progress += 1
+        The host stays one step ahead of the GPU, so such a batch queues behind one step only.
+        """
+        total = self.tower.rows(tile)
+        steps = self.tower.forward(self.tower.pack([tile], self._padded(total)))
+        previous = None
+        while True:
+            try:
+                next(steps)
+            except StopIteration as end:
+                features, peaks = (output[:total] for output in end.value)
+                return (yield from self._download_in_steps(features, peaks.cpu().numpy()))
+            if self._on_gpu:
+                event = torch.cuda.current_stream(self.tower.device).record_event()
+                if previous is not None:
+                    previous.synchronize()
+                previous = event
+            self.progress += 1
+            yield
 
-    def _fault(self, stage: str) -> ChiasmError:
-        dtype = str(self._tower.dtype).removeprefix("torch.")
+    def _download_in_steps(
+        self, features: Tensor, peaks: npt.NDArray[np.float32]
+    ) -> Generator[None, None, TileResult]:
+        """Into pageable memory: torch would never give back so large a pinned buffer."""
+        if fault := self._fault(peaks):
+            return fault
+        rows = np.empty(features.shape, "f4" if peaks[:, 1].max() > _FLOAT16_MAX else "f2")
+        step = max(1, _DOWNLOAD_BYTES // rows[0].nbytes)
+        parts = zip(torch.from_numpy(rows).split(step), features.split(step), strict=True)
+        for target, source in parts:
+            target.copy_(source.to(target.dtype))
+            self.progress += 1
+            yield
+        return rows
+
+    def _padded(self, rows: int) -> int:
+        if not self._buckets:
+            return rows
+        if rows > self._buckets[-1]:
+            return rows + -rows % _ROW_ALIGNMENT
+        return self._buckets[bisect_left(self._buckets, rows)]
+
+    def _forward(self, inputs: Sequence[Tensor]) -> Encoded:
+        steps = self.tower.forward(inputs)
+        while True:
+            try:
+                next(steps)
+            except StopIteration as end:
+                encoded: Encoded = end.value
+                return encoded
+            self.progress += 1
+
+    def _fault(self, peaks: npt.NDArray[np.float32]) -> ChiasmError | None:
+        tower_is_finite, projector_is_finite = (np.isfinite(stage).all() for stage in peaks.T)
+        if tower_is_finite and projector_is_finite:
+            return None
+        stage = "projector" if tower_is_finite else "vision tower"
+        dtype = str(self.tower.dtype).removeprefix("torch.")
         remedy = "Try --encoder-dtype float32."
         if dtype == "float32":
             remedy = "--encoder-dtype float32 is already in use, so check the weights."
         message = f"the {stage} produced NaN or infinity in {dtype}. {remedy}"
         return ChiasmError(Code.NUMERIC_FAULT, message)
 
-    @torch.inference_mode()
     def _warm_up(self, graphs: bool) -> None:
-        """Sees every batch size once, because cuDNN plans each shape on first use."""
-        if self._on_gpu:
-            pool = torch.cuda.graph_pool_handle()
-            for tiles in range(self.max_tiles, 0, -1):
-                self._forward(tiles)
-                if graphs:
-                    graph = torch.cuda.CUDAGraph()
-                    with torch.cuda.graph(graph, pool):
-                        self._graphs[tiles] = (graph, self._forward(tiles))
-            # Two batches at once, as in service, which pins the buffers for both.
-            for tiles in range(1, self.max_tiles + 1):
-                list(self.collect([self.launch([self.blank] * tiles) for _ in range(2)][-1]))
-        (result,) = self.collect(self.launch([self.blank]))
+        """Runs every bucket, so that no request waits for a kernel to be compiled or planned."""
+        tower = self.tower
+        pool = torch.cuda.graph_pool_handle()
+        # The largest comes first, and the others fit in its memory.
+        for rows in reversed(self._buckets):
+            inputs = tower.pack(tower.grey_tiles(rows), rows)
+            outputs = self._forward(inputs)
+            if graphs:
+                self._capture(inputs, outputs, pool)
+        sizes = list(self._buckets)
+        if tower.spec.tile_px is None:
+            sizes.append(self.large_rows)
+        # Two batches at once, as in service, which pins the host buffers for both.
+        for rows in sizes:
+            list(self.collect([self.launch(tower.grey_tiles(rows)) for _ in range(2)][-1]))
+        if tower.spec.tile_px is None:
+            list(self.run_in_steps(*tower.grey_tiles(self.large_rows + 1)))
+
+    def _capture(self, inputs: list[Tensor], outputs: Encoded, pool: Any) -> None:
+        """All graphs use the largest one's inputs and outputs: their own would take gigabytes."""
+        rows = len(outputs.features)
+        if largest := self._graphs.get(self._buckets[-1]):
+            inputs = [whole[: len(x)] for whole, x in zip(largest.inputs, inputs, strict=True)]
+            outputs = Encoded(largest.outputs.features[:rows], largest.outputs.peaks[:rows])
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool):
+            for target, source in zip(outputs, self._forward(inputs), strict=True):
+                target.copy_(source)
+        self._graphs[rows] = _Graph(graph, inputs, outputs)
+
+    def _self_test(self) -> None:
+        (result,) = self.collect(self.launch([self.grey[0]]))
         if isinstance(result, ChiasmError):
             raise FatalError(f"The encoder failed its self-test on a grey tile: {result}")

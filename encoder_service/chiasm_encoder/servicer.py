@@ -7,7 +7,8 @@ from typing import Any
 
 import grpc
 
-from chiasm.core.errors import ChiasmError, internal
+from chiasm.core.errors import ChiasmError, Code, internal
+from chiasm.core.generation import ImageLimits
 from chiasm.models.checkpoint import Identity
 from chiasm.observe.observer import Call, Observer, Outcome
 from chiasm.observe.origin import Origin
@@ -26,10 +27,11 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Servicer:
-    """Refuses calls until `attach` gives it an encoder."""
+    """The gRPC handlers of an encoder. They refuse calls until `attach` has been called."""
 
     _encoder: Encoder
     _identity: Identity
+    _fallbacks: dict[str, str]
 
     def __init__(self, server: Server, columns: int, observer: Observer) -> None:
         self._observer = observer
@@ -42,7 +44,7 @@ class Servicer:
                 encoder_pb2.EncoderServiceInfoRequest.FromString,
                 encoder_pb2.EncoderServiceInfoResponse.SerializeToString,
             ),
-            # It serialises its responses itself.
+            # No serializer: the handler writes bytes (see `splicing`).
             "Encode": grpc.unary_stream_rpc_method_handler(
                 self.Encode, encoder_pb2.EncodeRequest.FromString
             ),
@@ -50,21 +52,24 @@ class Servicer:
         generic = grpc.method_handlers_generic_handler(SERVICE, handlers)
         server.grpc.add_generic_rpc_handlers([generic])
 
-    def attach(self, encoder: Encoder, identity: Identity) -> None:
-        self._encoder, self._identity = encoder, identity
+    def attach(self, encoder: Encoder, identity: Identity, fallbacks: dict[str, str]) -> None:
+        self._encoder, self._identity, self._fallbacks = encoder, identity, fallbacks
 
     async def Info(
         self, request: encoder_pb2.EncoderServiceInfoRequest, context: _Context
     ) -> encoder_pb2.EncoderServiceInfoResponse:
         if refusal := self._server.refusal():
             await codec.abort(context, refusal)
+        if problem := self._encoder.batcher.problem:
+            await codec.abort(context, ChiasmError(Code.BACKEND_UNAVAILABLE, problem))
         return encoder_pb2.EncoderServiceInfoResponse(
             model=codec.identity_to_message(self._identity),
             hidden_size=self._columns,
             calls=self._calls,
-            tiles_encoded=self._encoder.batcher.tiles_encoded,
+            tiles_encoded=self._encoder.tiles_encoded,
             tiles_waiting=self._encoder.tiles_waiting,
             cache_bytes=self._encoder.cache.size_bytes,
+            kernel_fallbacks=self._fallbacks,
         )
 
     async def Encode(self, request: encoder_pb2.EncodeRequest, context: _Context) -> None:
@@ -97,7 +102,12 @@ class Servicer:
         began: float,
         stages_s: dict[str, float],
     ) -> None:
-        source = await self._encoder.open(request.image, request.max_tiles)
+        limits = ImageLimits(
+            max_tiles=request.max_tiles,
+            min_pixels=request.min_pixels,
+            max_pixels=request.max_pixels,
+        )
+        source = await self._encoder.open(request.image, limits, request.cache_salt)
         stop = request.row_stop if request.HasField("row_stop") else source.plan.rows
         tiles = self._encoder.encode(source, range(request.row_start, stop))
         async with contextlib.aclosing(tiles):

@@ -1,5 +1,6 @@
 """`EncoderService`, as a client in any language would use it."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -12,7 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from chiasm.v1 import common_pb2, encoder_pb2
-from chiasm_encoder.cache import FeatureCache
+from chiasm_encoder.cache import ExpiringCache, FeatureCache
 from tests.support.pictures import file_of, picture, user
 
 
@@ -87,6 +88,24 @@ def test_bad_requests(server, fields, code):
         list(server.encoder.Encode(encoder_pb2.EncodeRequest(**fields)))
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert dict(caught.value.trailing_metadata())["chiasm-error-code"] == code
+
+
+def test_an_entry_that_can_never_fit_evicts_nothing():
+    cache = FeatureCache(limit_bytes=100_000)
+    cache.put("small", np.zeros((8, 8), np.float16))
+    cache.put("huge", np.zeros((1000, 1000), np.float16))
+    assert cache.get("small") is not None and cache.get("huge") is None
+
+
+def test_an_expiring_entry_leaves_after_its_lifetime():
+    async def run():
+        cache = ExpiringCache(limit_bytes=100_000, lifetime_s=0.01)
+        cache.put("a", np.zeros((8, 8), np.float16))
+        assert cache.get("a") is not None
+        await asyncio.sleep(0.02)
+        assert cache.get("a") is None and cache.size_bytes == 0
+
+    asyncio.run(run())
 
 
 def test_the_cache_drops_the_least_recently_used_beyond_its_bytes():

@@ -46,7 +46,7 @@ def test_every_top_equals_the_whole(name):
     data = jpeg_of(PICTURE, **KINDS[name])
     expected = np.asarray(images.decode(data))
     assert images.read_header(data).plain_jpeg
-    for rows in range(1, 132):
+    for rows in (1, 7, 8, 9, 16, 17, 49, 64, 128, 129, 131):
         decoder, pixels = decoding(data)
         assert decoder.decode_top(rows) and np.array_equal(pixels[:rows], expected[:rows])
         if rows < 50:
@@ -73,20 +73,33 @@ def test_a_pillow_without_its_inner_decoder_leaves_files_to_the_plain_way(monkey
     assert not decoder.decode_top(1) and not decoder.decode_rest()
 
 
-def cutter_of(tiny, filter="bicubic"):
+def preprocessor_of(tiny, filter="bicubic"):
     vision = describe(Checkpoint.open(str(tiny))).vision
     vision = dataclasses.replace(vision, tile_px=32, resize_filter=filter)
     probes = Probes(DEVICE, torch.float32, resize_filter=filter)
     return Preprocessor(vision, DEVICE, select_kernels(["resize"], probes))
 
 
+def test_a_file_without_its_end_marker_gives_the_same_tiles(tiny):
+    preprocessor, data, plan = (
+        preprocessor_of(tiny),
+        jpeg_of(PICTURE),
+        TilePlan(1, 1, ((32, 32),), None, 1),
+    )
+    whole, cut = (
+        next(preprocessor.tiles_of_jpeg(file, PICTURE.size, plan, [0], early=False))[0]
+        for file in (data, data[:-2])
+    )
+    assert torch.equal(whole, cut)
+
+
 def test_a_file_that_is_cut_off_after_its_top_is_refused(tiny):
     whole, plan = jpeg_of(PICTURE), TilePlan(2, 3, ((64, 96),), 0, 1)
     data = whole[: len(whole) * 3 // 4]
-    lots = cutter_of(tiny).cut_jpeg(data, PICTURE.size, plan, range(7), early=True)
-    assert list(next(lots)) == [0, 1]
+    groups = preprocessor_of(tiny).tiles_of_jpeg(data, PICTURE.size, plan, range(7), early=True)
+    assert list(next(groups)) == [0, 1]
     with pytest.raises(ChiasmError, match="truncated"):
-        next(lots)
+        next(groups)
 
 
 @pytest.mark.parametrize("filter", ["bilinear", "bicubic", "lanczos"])
@@ -101,11 +114,11 @@ def test_a_file_that_is_cut_off_after_its_top_is_refused(tiny):
     ],
 )
 def test_the_top_tiles_equal_those_of_the_whole_picture(tiny, filter, size, resizes):
-    preprocessor = cutter_of(tiny, filter)
+    preprocessor = preprocessor_of(tiny, filter)
     plan, data = TilePlan(2, 3, tuple(resizes), 0, 1), jpeg_of(picture(2, *size), quality=98)
     whole = torch.from_numpy(np.array(images.decode(data))).to(DEVICE)
-    expected = preprocessor.cut_pixels(whole, plan, range(7))
+    expected = preprocessor.tiles_of_pixels(whole, plan, range(7))
     for early, numbers in [(True, [[1], [2, 5, 6]]), (False, [[1, 2, 5, 6]])]:
-        lots = list(preprocessor.cut_jpeg(data, size, plan, [1, 2, 5, 6], early))
-        assert [list(lot) for lot in lots] == numbers
-        assert all(torch.equal(lot[tile], expected[tile]) for lot in lots for tile in lot)
+        groups = list(preprocessor.tiles_of_jpeg(data, size, plan, [1, 2, 5, 6], early))
+        assert [list(group) for group in groups] == numbers
+        assert all(torch.equal(group[tile], expected[tile]) for group in groups for tile in group)

@@ -36,7 +36,7 @@ _TOWER_DEFAULTS: Config = {
 
 @dataclass(frozen=True)
 class Idefics3Tiler:
-    """Scales the picture's longer side to `longest_px`, then stretches it to whole tiles."""
+    """A `Tiler` that scales the longer side to `longest_px`, then stretches to whole tiles."""
 
     limits: ClassVar = frozenset({"max_tiles"})
 

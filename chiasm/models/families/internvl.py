@@ -41,7 +41,7 @@ _TOWER_DEFAULTS: Config = {
 
 @dataclass(frozen=True)
 class InternVLTiler:
-    """Stretches the picture over the grid whose aspect ratio is closest to its own."""
+    """A `Tiler` that stretches the picture over the grid whose shape is closest to its own."""
 
     limits: ClassVar = frozenset({"max_tiles"})
 

@@ -21,7 +21,7 @@ _SIDE = 12
 
 @dataclass(frozen=True)
 class StitchedPlan(TilePlan):
-    """Lines run across the whole grid. Separators end each of them, and the grid."""
+    """A plan whose feature rows run line by line across all tiles, with separator rows between."""
 
     def parts(self) -> list[list[Run]]:
         grid = range(self.tiles - 1)
@@ -38,7 +38,7 @@ def _lines(tiles: range) -> list[Run]:
 
 @dataclass(frozen=True)
 class Phi3Tiler:
-    """Scales the longer side to as many whole tiles as fit, and pads the shorter side."""
+    """A `Tiler` that scales the longer side to as many tiles as fit, and pads the shorter side."""
 
     limits: ClassVar = frozenset({"max_tiles"})
 

@@ -108,7 +108,7 @@ class ReplicaServer:
         await self._server.accept()
         self._fallbacks.update(ready.fallbacks)
         self._log_ready(ready)
-        await canary.run(self._config.llm.canary_interval)
+        await canary.run(self._config.compute.canary_interval)
 
     def _log_ready(self, ready: Ready) -> None:
         short = ready.max_model_len < (self._config.llm.session_len or 0)
