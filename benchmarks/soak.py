@@ -1,9 +1,11 @@
 """Sends image requests while encoders and ranks are killed and frozen, and clients leave.
 
-    python -m benchmarks.soak --requests 44847 --device cpu --dtype float32
+    python -m benchmarks.soak --requests 200000 --device cpu --dtype float32
 
-Options that this script does not know go to `chiasm serve`. It fails unless every request ends in
-the answer of an undisturbed run or in a named error, and the server still answers at the end.
+Two tenants send new pictures, known ones, and bursts of questions about one. Several servers share
+the requests and the faults, so that a run can use every core. Options that this script does not
+know go to `chiasm serve`. It fails unless every request ends in the answer of an undisturbed run
+without a cache, or in a named error, and every server still answers at the end.
 """
 
 import argparse
@@ -11,7 +13,10 @@ import asyncio
 import base64
 import contextlib
 import io
+import itertools
 import json
+import multiprocessing
+import os
 import random
 import signal
 import subprocess
@@ -19,28 +24,48 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import aiohttp
 import numpy as np
 import psutil
 from PIL import Image
-from safetensors.torch import load_file, save_file
 
-from benchmarks import checkpoint
 from chiasm.transport.addresses import free_port
 
 TILE_PX = 56
 CLIENTS = 32
-QUESTIONS = 256
+PICTURES = 64
 ANSWER_TOKENS = 6
+BURST_REQUESTS = 8
+# Each tenant's key, and its line in the file of keys.
+TENANTS = {"soak-key-a": "name=a", "soak-key-b": "name=b weight=3"}
+# Longer than a cache block.
+SYSTEM = "Describe what you are shown, briefly and without guessing at anything else. "
 # The longest that any request may take, faults included.
-PATIENCE_S = 120
+DEADLINE_S = 120
 NAMED_ERRORS = {"backend_unavailable", "timeout", "overloaded"}
+# A server and its clients keep about this many busy.
+CORES_PER_SERVER = 3
 
 
-def write_model(folder):
+def write_qwen(folder):
+    """The tiny hybrid Qwen, which reads these small pictures at their own size."""
+    from benchmarks import qwen  # with torch, which the clients' processes do not need
+
+    qwen.write("tiny-qwen3.5", str(folder))
+    config = json.loads((file := folder / "processor_config.json").read_text())
+    config["image_processor"]["size"]["shortest_edge"] = 32 * 32
+    file.write_text(json.dumps(config))
+
+
+def write_internvl(folder):
     """The tiny shape, with tiles of 4 × 4 patches and so of four feature rows."""
+    from safetensors.torch import load_file, save_file
+
+    from benchmarks import checkpoint
+
     checkpoint.write("tiny", str(folder))
     tensors = {n: t.clone() for n, t in load_file(folder / "model.safetensors").items()}
     name = "vision_tower.embeddings.position_embeddings"
@@ -54,26 +79,40 @@ def write_model(folder):
         (folder / file).write_text(json.dumps(config))
 
 
-class Question:
-    def __init__(self, number):
-        rng = np.random.default_rng(number)
-        pixels = rng.integers(0, 256, (*rng.integers(20, 100, 2), 3), np.uint8)
-        file = io.BytesIO()
-        Image.fromarray(pixels).save(file, "JPEG")
-        self.file, self.text, self.expected = file.getvalue(), f"Picture {number}?", None
+MODELS = {"qwen3.5": write_qwen, "internvl": write_internvl}
 
-    def body(self, suffix):
+
+def questions_about(number):
+    """Three about one picture: two first turns, and a second turn."""
+    rng = np.random.default_rng(number)
+    pixels = rng.integers(0, 256, (*rng.integers(20, 100, 2), 3), np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
+    turns = [f"Picture {number}?"], ["What is it?"], [f"Picture {number}?", "Noise.", "Why?"]
+    return [Question(file.getvalue(), texts) for texts in turns]
+
+
+class Question:
+    """A conversation about a picture, and the answer that it gets undisturbed."""
+
+    def __init__(self, file, texts):
+        self.file, self.texts, self.expected = file, texts, None
+
+    def body(self, suffix, **fields):
         """Bytes after a JPEG's end change its hash but not its pixels, so no cache knows it."""
         url = "data:image/jpeg;base64," + base64.b64encode(self.file + suffix).decode()
-        content = [{"type": "image_url", "image_url": url}, {"type": "text", "text": self.text}]
+        first = [{"type": "image_url", "image_url": url}, {"type": "text", "text": self.texts[0]}]
+        contents = [SYSTEM, first, *self.texts[1:]]
+        roles = zip(["system", "user", "assistant", "user"], contents, strict=False)
         return dict(
-            messages=[{"role": "user", "content": content}],
+            messages=[{"role": role, "content": content} for role, content in roles],
             max_tokens=ANSWER_TOKENS,
             temperature=0,
             ignore_eos=True,
             stream=True,
+            stream_options={"include_usage": True},
             logprobs=True,
             top_logprobs=2,
+            **fields,
         )
 
     def agrees(self, answer, rounding):
@@ -88,15 +127,18 @@ class Question:
 
 
 class Soak:
+    """The clients of one server, and the faults that it suffers."""
+
     def __init__(self, args, server, http):
         self.args, self.server, self.http = args, server, http
         self.rng = random.Random(args.seed)
-        self.outcomes, self.faults = Counter(), Counter()
+        self.outcomes, self.faults, self.tokens = Counter(), Counter(), Counter()
         self.memory_mib, self.slowest_s = [], 0
 
-    async def ask(self, body):
+    async def ask(self, body, key="soak-key-a"):
         """The answer's tokens, or an error's code."""
-        async with self.http.post("/v1/chat/completions", json=body) as response:
+        headers = {"Authorization": f"Bearer {key}"}
+        async with self.http.post("/v1/chat/completions", json=body, headers=headers) as response:
             if response.status != 200:
                 return (await response.json())["error"]["code"]
             tokens = []
@@ -107,7 +149,11 @@ class Soak:
                     event = json.loads(line[6:])
                     if "error" in event:
                         return event["error"]["code"]
-                    tokens += event["choices"][0]["logprobs"]["content"]
+                    for choice in event["choices"]:
+                        tokens += choice["logprobs"]["content"] if choice.get("logprobs") else []
+                    if usage := event.get("usage"):
+                        cached = usage["prompt_tokens_details"]["cached_tokens"]
+                        self.tokens.update(prompt=usage["prompt_tokens"], cached=cached)
         return "a stream that just stopped"
 
     async def healthy(self):
@@ -127,26 +173,33 @@ class Soak:
                 await asyncio.sleep(0.1)
         return answer
 
-    async def client(self, numbers, questions):
+    async def client(self, numbers, pictures, key):
         for number in numbers:
-            question = self.rng.choice(questions)
-            body = question.body(b"" if self.rng.random() < 0.1 else b"%d" % number)
-            leaves, start = self.rng.random() < 0.03, time.monotonic()
-            try:
-                async with asyncio.timeout(self.rng.uniform(0, 0.3) if leaves else PATIENCE_S):
-                    answer = await self.ask(body)
-            except TimeoutError:
-                answer = "the client left" if leaves else "a hang"
-            if isinstance(answer, list):
-                right = question.agrees(answer, self.args.rounding)
-                answer = "the right answer" if right else "a wrong answer"
-            self.outcomes[answer] += 1
-            self.slowest_s = max(self.slowest_s, time.monotonic() - start)
-            if number % max(1, self.args.requests // 20) == 0:
-                self.memory_mib.append(self.memory())
-                print(number, dict(self.outcomes), self.memory_mib[-1], file=sys.stderr, flush=True)
-            if answer in NAMED_ERRORS:
-                await self.healthy()
+            questions = self.rng.choice(pictures)
+            suffix = b"" if self.rng.random() < 0.1 else b"%d" % number
+            burst = BURST_REQUESTS - 1 if self.rng.random() < 0.05 else 0
+            asked = [number, *itertools.islice(numbers, burst)]
+            await asyncio.gather(
+                *(self.request(n, self.rng.choice(questions), suffix, key) for n in asked)
+            )
+
+    async def request(self, number, question, suffix, key):
+        leaves, start = self.rng.random() < 0.03, time.monotonic()
+        try:
+            async with asyncio.timeout(self.rng.uniform(0, 0.3) if leaves else DEADLINE_S):
+                answer = await self.ask(question.body(suffix, priority=number % 2), key)
+        except TimeoutError:
+            answer = "the client left" if leaves else "a hang"
+        if isinstance(answer, list):
+            right = question.agrees(answer, self.args.rounding)
+            answer = "the right answer" if right else "a wrong answer"
+        self.outcomes[answer] += 1
+        self.slowest_s = max(self.slowest_s, time.monotonic() - start)
+        if number % max(1, self.args.requests // 20) == 0:
+            self.memory_mib.append(self.memory())
+            print(number, dict(self.outcomes), self.memory_mib[-1], file=sys.stderr, flush=True)
+        if answer in NAMED_ERRORS:
+            await self.healthy()
 
     def processes(self):
         found = []
@@ -166,7 +219,7 @@ class Soak:
     async def disturb(self, question):
         """Spreads the faults over the first 60% of the run, so that the rest shows any leak."""
         kinds = [(t, n) for t in ("rank", "encoder") for n in (signal.SIGKILL, signal.SIGSTOP)]
-        plan = (kinds * self.args.faults)[: self.args.faults]
+        plan = [kinds[(self.args.seed + n) % len(kinds)] for n in range(self.args.faults)]
         self.rng.shuffle(plan)
         for index, (target, number) in enumerate(plan):
             due = 0.6 * self.args.requests * (index + self.rng.random()) / len(plan)
@@ -184,23 +237,31 @@ class Soak:
 
     async def run(self):
         await self.healthy()
-        questions = [Question(number) for number in range(min(QUESTIONS, self.args.requests // 10))]
-        for question in questions:
-            question.expected = await self.ask(question.body(b"undisturbed"))
+        pictures = [questions_about(n) for n in range(min(PICTURES, self.args.requests // 30 + 1))]
+        for number, question in enumerate(itertools.chain(*pictures)):
+            question.expected = await self.ask(question.body(b"", cache_salt=f"alone {number}"))
             assert isinstance(question.expected, list), question.expected
-        numbers, start = iter(range(self.args.requests)), time.monotonic()
-        clients = [self.client(numbers, questions) for _ in range(CLIENTS)]
-        await asyncio.gather(self.disturb(questions[0]), *clients)
+        assert not self.tokens["cached"], "the expected answers must owe nothing to a cache"
+        self.tokens.clear()
+        numbers, start, probe = iter(range(self.args.requests)), time.monotonic(), pictures[0][0]
+        keys = itertools.islice(itertools.cycle(TENANTS), CLIENTS)
+        await asyncio.gather(
+            self.disturb(probe), *(self.client(numbers, pictures, k) for k in keys)
+        )
         seconds = time.monotonic() - start
-        last = await self.answered(questions[0])
+        last = await self.answered(probe)
         good = {"the right answer", "the client left", *NAMED_ERRORS}
+        # The last third has no restarts.
+        before, after = self.memory_mib[len(self.memory_mib) * 2 // 3], self.memory_mib[-1]
         return dict(
-            passed=set(self.outcomes) <= good and questions[0].agrees(last, self.args.rounding),
+            passed=set(self.outcomes) <= good and probe.agrees(last, self.args.rounding),
             outcomes=self.outcomes,
             faults=self.faults,
+            tokens=self.tokens,
             seconds=round(seconds),
             slowest_request_s=round(self.slowest_s, 1),
-            memory_mib=self.memory_mib,
+            memory_mib=Counter(after),
+            late_growth_mib=Counter({t: after[t] - before[t] for t in after.keys() & before}),
         )
 
 
@@ -210,25 +271,57 @@ async def drive(args, server, port):
         return await Soak(args, psutil.Process(server.pid), http).run()
 
 
+def soak_one_server(args, folder, options):
+    port = free_port()
+    # Small caches fill early, so that memory that still grows is a leak.
+    defaults = "--tp=2 --encoders=2 --stall-timeout=5 --kv-cache-tokens=16384 --feature-cache-mib=8"
+    command = [sys.executable, "-m", "chiasm", "serve", folder / "model", *defaults.split()]
+    command += ["--feature-buffer-mib=4", f"--api-keys-file={folder / 'keys'}", "--no-access-log"]
+    command += [f"--port={port}", "--grpc-port=0", *options]
+    with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}) as server:
+        try:
+            return asyncio.run(drive(args, server, port))
+        finally:
+            server.terminate()
+
+
+def share_of(args, index):
+    """One server's part of the requests and the faults."""
+    requests, faults = (len(range(index, n, args.servers)) for n in (args.requests, args.faults))
+    changes = {"requests": requests, "faults": faults, "seed": args.seed + index}
+    return argparse.Namespace(**vars(args) | changes)
+
+
+def combined(results):
+    """Counts are added up. Times and sizes are the largest of any server."""
+    total = {"passed": all(result["passed"] for result in results), "servers": len(results)}
+    for name in ("outcomes", "faults", "tokens"):
+        total[name] = sum((result[name] for result in results), Counter())
+    for name in ("seconds", "slowest_request_s"):
+        total[name] = max(result[name] for result in results)
+    for name in ("memory_mib", "late_growth_mib"):
+        titles = sorted({title for result in results for title in result[name]})
+        total[name] = {title: max(result[name][title] for result in results) for title in titles}
+    return total
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
-    parser.add_argument("--requests", type=int, default=44_847)
+    parser.add_argument("--model", choices=MODELS, default="qwen3.5")
+    parser.add_argument("--requests", type=int, default=200_000)
     parser.add_argument("--faults", type=int, default=24)
+    servers = max(1, len(os.sched_getaffinity(0)) // CORES_PER_SERVER)
+    parser.add_argument("--servers", type=int, default=servers)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounding", type=float, default=1e-3, help="of a log-probability")
     args, options = parser.parse_known_args()
-    port = free_port()
-    # Small caches fill early, so that memory that still grows is a leak.
-    defaults = "--tp=2 --encoders=2 --stall-timeout=5 --kv-cache-tokens=4096 --feature-cache-mib=8"
-    with tempfile.TemporaryDirectory() as folder:
-        write_model(Path(folder))
-        command = [sys.executable, "-m", "chiasm", "serve", folder, *defaults.split()]
-        command += ["--feature-buffer-mib=1", f"--port={port}", "--grpc-port=0", *options]
-        with subprocess.Popen(command) as server:
-            try:
-                result = asyncio.run(drive(args, server, port))
-            finally:
-                server.terminate()
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor(args.servers, spawn) as pool:
+        MODELS[args.model]((folder := Path(name)) / "model")
+        (folder / "keys").write_text("".join(f"{key} {rest}\n" for key, rest in TENANTS.items()))
+        shares = [share_of(args, index) for index in range(args.servers)]
+        runs = [pool.submit(soak_one_server, share, folder, options) for share in shares]
+        result = combined([run.result() for run in runs])
     print(json.dumps(result))
     sys.exit(not result["passed"])
 

@@ -20,11 +20,20 @@ from tests.support.servers import CPU_FLOAT32
     ids=["cpu", "gpu"],
 )
 def test_a_short_soak(options, pytestconfig):
-    command = [sys.executable, "-m", "benchmarks.soak", "--requests=1500", "--faults=4", *options]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.soak",
+        "--requests=600",
+        "--faults=4",
+        "--servers=1",
+    ]
+    command += options
     done = subprocess.run(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE)
     result = json.loads(done.stdout)
     print(result)
     assert result["passed"]
     assert len(result["faults"]) == 4
-    assert sum(result["outcomes"].values()) == 1500
-    assert result["outcomes"]["the right answer"] > 750
+    assert sum(result["outcomes"].values()) == 600
+    assert result["outcomes"]["the right answer"] > 300
+    assert result["tokens"]["cached"] > result["tokens"]["prompt"] / 4
