@@ -1,5 +1,6 @@
 """Ranks, services and parents that die, freeze or are told to stop."""
 
+import re
 import shutil
 import signal
 import time
@@ -8,20 +9,50 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.crafting import crafted, injecting
+from tests.support.metrics import Scrape
 from tests.support.pictures import file_of, picture, user, words
 from tests.support.servers import CPU_FLOAT32, Process, error_of, eventually, gone, serving
 
 STALL_S = 4
 QUESTION = [user(picture(0), "Hi")]
 
+FAILED_KERNEL = """
+import sys
+
+if "chiasm_llm.rank" in sys.orig_argv and '"rank":1' in sys.orig_argv[-1]:
+    from chiasm_kernels import Kernels
+
+    def with_a_fallback(self, *arguments, plain=Kernels.__init__):
+        plain(self, *arguments)
+        self.fallbacks["add_norm"] = "its results differ"
+
+    Kernels.__init__ = with_a_fallback
+"""
+
 
 @pytest.fixture(scope="module")
-def two_ranks(tiny):
+def two_ranks(tiny, tmp_path_factory):
     """Its last test ends it."""
     # Kubernetes sets such a variable for a Service named "chiasm".
     env = {"CHIASM_PORT": "tcp://127.0.0.1:1"}
+    env |= injecting(tmp_path_factory.mktemp("kernel"), FAILED_KERNEL)
     with serving(tiny, *CPU_FLOAT32, "--tp=2", f"--stall-timeout={STALL_S}", env=env) as server:
         yield server
+
+
+def test_a_slow_kernel_on_any_rank_shows_everywhere(two_ranks):
+    (model,) = two_ranks.http.get("/v1/models").json()["data"]
+    assert model["kernel_fallbacks"] == {"add_norm": "its results differ"}
+    assert Scrape(two_ranks.http.get("/metrics").text)("chiasm_llm_kernel_fallbacks") == 1
+    assert re.search("WARNING +llm: ready.*SLOW.*add_norm.*--require-kernels", two_ranks.log)
+
+
+def test_a_slow_kernel_can_be_made_fatal(tiny, tmp_path):
+    env = injecting(tmp_path, FAILED_KERNEL.replace('"rank":1', '"rank":0'))
+    options = "--require-kernels", "--listen=127.0.0.1:0", *CPU_FLOAT32
+    with Process("chiasm_llm", tiny, *options, env=env) as llm:
+        assert llm.popen.wait(200) == 1
+        assert "add_norm" in llm.log and "--require-kernels" in llm.log
 
 
 def wait_for_restart(server, since):
