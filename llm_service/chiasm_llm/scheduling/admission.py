@@ -28,6 +28,11 @@ class Admission:
         self._followers: dict[SequenceState, dict[SequenceState, int]] = {}
         self._leader_of: dict[SequenceState, SequenceState] = {}
 
+    @property
+    def lookahead_steps(self) -> int:
+        """Each further encoder has one picture in its tower, and is decoding the next."""
+        return self._budget.lookahead_steps + 2 * max(0, self.encoders - 1)
+
     def add(self, sequence: SequenceState) -> None:
         if not sequence.spans:
             self.prefill_queue.add(sequence)
@@ -96,14 +101,12 @@ class Admission:
             min(1, max(1 / budget.prefills, (other.known - other.computed) / budget.tokens))
             for other in fetching
         )
-        # Each further encoder has one picture in its tower, and is decoding the next.
-        most = budget.lookahead_steps + 2 * max(0, self.encoders - 1)
-        if steps < most:
+        if steps < self.lookahead_steps:
             return True
         # Another tenant's request, or a more urgent one, does not wait for those to start.
         peers = (other for other in fetching if other.tenant == sequence.tenant)
         is_foremost = all(sequence.priority < other.priority for other in peers)
-        return is_foremost and steps < 2 * most
+        return is_foremost and steps < 2 * self.lookahead_steps
 
     def _follow(self, sequence: SequenceState, hit: Hit) -> bool:
         """Finds the leader that will cache the most of this prompt, and waits for it."""

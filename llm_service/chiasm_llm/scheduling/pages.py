@@ -51,7 +51,8 @@ class PagePool:
                 following, done = (span.image, row + rows), done + rows
         self._wanted[sequence], self._held[sequence] = runs, 0
 
-    def grant(self) -> list[Fetch]:
+    def grant(self, lookahead_tokens: int) -> list[Fetch]:
+        """A request's later pictures wait until its prefill is within `lookahead_tokens`."""
         fetches: list[Fetch] = []
         if not self._wanted:
             return fetches
@@ -59,6 +60,9 @@ class PagePool:
         for sequence in sorted(self._wanted, key=lambda sequence: not sequence.blocks):
             runs, running = self._wanted[sequence], bool(sequence.blocks)
             while runs:
+                distance = runs[0][0].position - sequence.computed
+                if self._held[sequence] and distance >= lookahead_tokens:
+                    break
                 # Each call makes the encoder decode the picture again, so none is tiny.
                 least = min(len(runs[0]), self._quarter if running else self._half)
                 if (own_room := self._half - self._held[sequence]) < least:

@@ -93,7 +93,7 @@ class Scheduler:
             self._preempted.remove(sequence)
             self._enqueue(sequence)
         self._admission.prefetch()
-        self._notices += self._pages.grant()
+        self._notices += self._pages.grant(self._admission.lookahead_steps * self._budget.tokens)
 
     def plan(self) -> Step | None:
         """One token for each running answer, then prompt chunks as far as the budget goes."""

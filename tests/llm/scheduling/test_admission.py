@@ -43,6 +43,15 @@ def test_the_encoders_work_ahead_of_prefill_but_not_far(encoders, ahead):
     world.run()
 
 
+def test_one_request_with_many_pictures_does_not_fill_the_encoders_queue():
+    world = World(blocks=400, pages=128)
+    job = world.add([(picture, 16) for picture in range(40)], 1)
+    for step in range(10):
+        run_steps(world, 1)
+        assert world.launched[0].chunks[0].count == 32 and job.fetches == 2 * step + 6
+    world.run()
+
+
 @both_kinds
 @pytest.mark.parametrize("shared", [[1, (0, 20)], [1] * 20], ids=["picture", "text"])
 def test_a_burst_computes_its_shared_prefix_once(shared, state_blocks):
