@@ -8,7 +8,7 @@ import pytest
 from tests.support.pictures import picture, user, words
 from tests.support.servers import CPU_FLOAT32, NO_CANARY, serving
 
-CACHE_TOKENS = 4096
+CACHE_TOKENS = 1536
 SYSTEM = {"role": "system", "content": words(1, 40)}
 _salts = itertools.count()
 
@@ -49,7 +49,7 @@ def test_each_likely_repeat_hits_at_once(hybrid):
     hits = {name: cached(reply) for name, reply in replies.items()}
     assert hits["prompt"] == usage.prompt_tokens - 1
     assert 40 <= hits["system prompt"] < hits["picture"] - usage.prompt_tokens_details.image_tokens
-    assert hits["picture"] + 10 <= hits["next turn"] < hits["prompt"]
+    assert hits["picture"] + 10 <= hits["next turn"] == hits["prompt"]
     for name, messages in repeats.items():
         check(hybrid, messages, replies[name])
 
@@ -67,9 +67,9 @@ def test_a_burst_about_one_picture_computes_it_once(hybrid):
 
 
 def test_preempted_answers_go_on_unchanged(hybrid):
-    questions = [[user(picture(20 + n), words(20 + n, 100))] for n in range(20)]
+    questions = [[user(picture(20 + n), words(20 + n, 30))] for n in range(8)]
     with ThreadPoolExecutor(len(questions)) as pool:
-        replies = list(pool.map(lambda messages: hybrid.chat(messages, max_tokens=70), questions))
+        replies = list(pool.map(lambda messages: hybrid.chat(messages, max_tokens=90), questions))
     assert hybrid.load().preemptions
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(check, itertools.repeat(hybrid), questions, replies))

@@ -26,8 +26,8 @@ from chiasm_llm.messages import Ready, Submit
 
 _MAX_TENANT_CHARACTERS = 128
 _TENANT_WEIGHTS = (1e-3, 1e6)
-# Each costs a hash at every look-up, and a conversation resumes only at one of its last messages.
-_MAX_CACHE_POINTS = 256
+# Each costs a hash at every look-up, and state is saved only at the first and the last few.
+_MAX_CACHE_POINTS = 16
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The cache's blocks: who holds each one, and what the prefix cache keeps in it."""
 
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +11,9 @@ class _Snapshot:
     blocks: "array[int]"
     # None until the step that writes it has proved finite.
     prefix: bytes | None = None
+    # The name of the prefix's whole blocks, and its length.
+    stem: bytes = b""
+    length: int = 0
 
 
 class BlockPool:
@@ -32,6 +35,7 @@ class BlockPool:
         self._prefixes_in: dict[int, list[bytes]] = {}
         self._snapshot_of: dict[bytes, _Snapshot] = {}
         self._snapshot_in: dict[int, _Snapshot] = {}
+        self._snapshot_lengths: dict[bytes, Counter[int]] = {}
 
     @property
     def used(self) -> int:
@@ -90,6 +94,10 @@ class BlockPool:
         snapshot = self._snapshot_of.get(prefix)
         return snapshot.blocks if snapshot else None
 
+    def snapshot_lengths(self, stem: bytes) -> Iterable[int]:
+        """The lengths of the snapshots whose prefixes have these whole blocks, and no more."""
+        return self._snapshot_lengths.get(stem, ())
+
     def acquire_snapshot(self, size: int) -> "array[int] | None":
         """Holds blocks for a new snapshot. Once released, it can be evicted even unpublished."""
         if (taken := self.acquire((), size)) is None:
@@ -98,11 +106,15 @@ class BlockPool:
         self._snapshot_in.update(dict.fromkeys(taken, snapshot))
         return snapshot.blocks
 
-    def publish_snapshot(self, prefix: bytes, blocks: "array[int]") -> None:
+    def publish_snapshot(
+        self, blocks: "array[int]", prefix: bytes, stem: bytes, length: int
+    ) -> None:
         if prefix in self._snapshot_of:
             self.drop_snapshot(blocks)
         elif snapshot := self._surviving(blocks):
-            snapshot.prefix, self._snapshot_of[prefix] = prefix, snapshot
+            snapshot.prefix, snapshot.stem, snapshot.length = prefix, stem, length
+            self._snapshot_of[prefix] = snapshot
+            self._snapshot_lengths.setdefault(stem, Counter())[length] += 1
 
     def touch_snapshot(self, blocks: "array[int]") -> None:
         """Moves a snapshot to the back of the order of eviction."""
@@ -115,6 +127,9 @@ class BlockPool:
             return
         if snapshot.prefix is not None:
             del self._snapshot_of[snapshot.prefix]
+            self._snapshot_lengths[snapshot.stem] -= Counter([snapshot.length])
+            if not self._snapshot_lengths[snapshot.stem]:
+                del self._snapshot_lengths[snapshot.stem]
         for block in blocks:
             del self._snapshot_in[block]
             if block in self._cached:

@@ -5,6 +5,7 @@ from bisect import insort
 from dataclasses import dataclass, field
 
 from chiasm_llm.scheduling.blocks import BlockPool
+from chiasm_llm.scheduling.prefixes import Prefixes
 from chiasm_llm.scheduling.sequence import SequenceState
 from chiasm_llm.scheduling.step import Chunk, StatePlan
 
@@ -23,7 +24,7 @@ class Hit:
     blocks: list[int] = field(default_factory=list)
     partial: int | None = None
     snapshot: "array[int] | None" = None
-    # How far the KV alone matches. Without a snapshot there, that is of no use to this request.
+    # For a model with state: how far the KV alone matches.
     matched: int = 0
 
 
@@ -52,23 +53,36 @@ class CacheManager:
 
     def find(self, sequence: SequenceState) -> Hit:
         """The last token is always computed, for its logits, and so are rows already asked for."""
-        hit, blocks = Hit(), []
         if not self.caches(sequence):
-            return hit
+            return Hit()
         upto = sequence.slices[0].position if sequence.slices else len(sequence.tokens) - 1
-        for length in sequence.prefixes.lengths(0, upto):
-            prefix, whole = sequence.prefixes.name(length), length % self._block_tokens == 0
-            if (block := self.pool.find(prefix)) is None:
+        hit = self._find_kv(sequence.prefixes, upto)
+        return self._find_snapshot(sequence.prefixes, hit, upto) if self._state_blocks else hit
+
+    def _find_kv(self, prefixes: Prefixes, upto: int) -> Hit:
+        hit = Hit()
+        for length in prefixes.lengths(0, upto):
+            block, whole = self.pool.find(prefixes.name(length)), length % self._block_tokens == 0
+            if block is None:
                 if whole:
                     break
-                continue
-            if whole:
-                blocks.append(block)
-            hit.matched, snapshot = length, self.pool.find_snapshot(prefix)
-            if snapshot or not self._state_blocks:
-                hit.length, hit.partial, hit.snapshot = length, None if whole else block, snapshot
-        hit.blocks = blocks[: hit.length // self._block_tokens]
+            elif whole:
+                hit.length, hit.partial = length, None
+                hit.blocks.append(block)
+            else:
+                hit.length, hit.partial = length, block
         return hit
+
+    def _find_snapshot(self, prefixes: Prefixes, kv: Hit, upto: int) -> Hit:
+        """The longest that has its KV too. It may lie where this request would never save one."""
+        pool, size = self.pool, self._block_tokens
+        for blocks in range(len(kv.blocks), -1, -1):
+            for length in sorted(pool.snapshot_lengths(prefixes.name(blocks * size)), reverse=True):
+                if length <= upto and (snapshot := pool.find_snapshot(prefixes.name(length))):
+                    partial = pool.find(prefixes.name(length)) if length % size else None
+                    if partial is not None or length % size == 0:
+                        return Hit(length, kv.blocks[:blocks], partial, snapshot, kv.length)
+        return Hit(matched=kv.length)
 
     def reserve(self, sequence: SequenceState, hit: Hit) -> bool:
         """Holds the hit, and new blocks for the state and all other known tokens, if there are."""
@@ -119,12 +133,13 @@ class CacheManager:
         likeliest = [
             *sequence.snapshot_points,  # promised to requests that wait for this one
             last,  # the same prompt again, or its other choices
-            *(messages[-1:] or [last // size * size]),  # the next turn, or a longer prompt
+            *(messages[-1:] or [last // size * size]),  # the next turn
             *pictures[-1:],  # another question about the pictures
             *messages[:1],  # another conversation under this system prompt
         ]
         # An earlier prompt began like this one, and went on differently from there.
-        if not any(0 <= hit.matched - point < size for point in [hit.length, *likeliest]):
+        near = any(0 <= hit.matched - point < size for point in [hit.length, *likeliest])
+        if not near:
             likeliest.insert(len(sequence.snapshot_points), hit.matched)
         if last - max([hit.length, *pictures[-1:]]) >= _DOCUMENT_BLOCKS * size:
             likeliest.append((last // size - _QUESTION_BLOCKS) * size)
@@ -178,7 +193,8 @@ class CacheManager:
             for length in sequence.prefixes.lengths(sequence.published, stop):
                 self.pool.publish(name(length), sequence.blocks[(length - 1) // self._block_tokens])
             for length, blocks in chunk.state.snapshots if chunk.state else ():
-                self.pool.publish_snapshot(name(length), blocks)
+                stem = name(length - length % self._block_tokens)
+                self.pool.publish_snapshot(blocks, name(length), stem, length)
         sequence.published = stop
 
     def discard(self, chunk: Chunk) -> None:

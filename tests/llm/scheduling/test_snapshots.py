@@ -37,13 +37,14 @@ def test_the_next_turn_and_another_conversation_resume_at_a_messages_end(world):
     cached(world, SYSTEM + question + opening_of_answer, cache_points=[9, 15])
     # The template drops the thinking, so the history differs from what was generated.
     next_turn = SYSTEM + question + [12, 13, 13] + [14] * 4 + opening_of_answer
-    assert cached(world, next_turn, cache_points=[9, 15, 18, 22]) == 15
+    assert cached(world, next_turn, cache_points=[9, 22]) == 15
     assert cached(world, SYSTEM + [15] * 5 + opening_of_answer, cache_points=[9, 14]) == 9
 
 
-def test_a_longer_raw_prompt_resumes_at_the_last_whole_block(world):
+def test_a_raw_prompt_may_go_on_or_change_its_ending(world):
     cached(world, [*SYSTEM, 1, 1])
-    assert cached(world, SYSTEM + [1] * 9) == 8
+    assert cached(world, SYSTEM + [1] * 9) == 10
+    assert cached(world, SYSTEM + [2] * 9) == 8
 
 
 def test_state_is_saved_where_prompts_were_seen_to_differ(world):
