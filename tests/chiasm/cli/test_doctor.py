@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -6,12 +7,20 @@ import pytest
 from chiasm import __version__
 from chiasm.cli import doctor
 from chiasm.options import ComputeOptions, EncoderOptions, LlmOptions
-from tests.support.crafting import crafted
+from tests.support.crafting import crafted, injecting
+
+# Triton's interpreter needs 20 s for all the kernels, and tests/kernels runs that very check.
+ONE_KERNEL = """
+import sys
+if sys.orig_argv[-3:-1] == ["kernels", "cpu"]:
+    from chiasm_kernels import selection
+    selection.OPERATIONS = ["add_norm"]
+"""
 
 
-def run(module, *arguments):
+def run(module, *arguments, env):
     command = [sys.executable, "-m", module, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
     print(done.stdout, done.stderr)
     return done.returncode, done.stdout + done.stderr
 
@@ -24,14 +33,15 @@ def run(module, *arguments):
     ],
     ids=["cpu", "gpu"],
 )
-def test_the_report(tiny, options, facts):
-    status, report = run("chiasm", "doctor", tiny, "--kv-cache-tokens=1024", *options)
+def test_the_report(tiny, options, facts, tmp_path):
+    env = injecting(tmp_path, ONE_KERNEL)
+    status, report = run("chiasm", "doctor", tiny, "--kv-cache-tokens=1024", *options, env=env)
     assert status == 0
     facts = [
         *facts,
         f"chiasm {__version__}",
         "/dev/shm",
-        "decode_attention: equals its reference op",
+        "add_norm: equals its reference op",
     ]
     for fact in [*facts, "1024 tokens of KV cache", "All checks passed"]:
         assert fact in report
