@@ -195,8 +195,11 @@ class Encoder:
 
     def _finish(self, key: _Key, future: "asyncio.Future[TileResult]") -> None:
         if not future.cancelled():
-            entry = self._pending.pop(key)
-            if not isinstance(result := future.result(), ChiasmError):
+            entry, result = self._pending.pop(key), future.result()
+            if isinstance(result, ChiasmError):
+                # Other errors come before the tower.
+                self.tiles_encoded += result.code == Code.NUMERIC_FAULT
+            else:
                 self.tiles_encoded += 1
                 self.cache.put(key, result)
                 if entry.partly_read:
