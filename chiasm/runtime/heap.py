@@ -1,40 +1,39 @@
-"""Keeps page faults and garbage collection out of requests.
+"""Tunes glibc's malloc and Python's garbage collector, so that neither delays a request.
 
-A photo's features pass through thousands of pages, and the first write to each costs several times
-the copy itself. The malloc settings are glibc's, and other C libraries go without.
+A photo's features fill thousands of memory pages, and the page fault on the first write to each
+costs several times as much as the copy itself.
 """
 
-import contextlib
 import ctypes
 import gc
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
-_PIECE_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _GC_THRESHOLDS = gc.get_threshold()
 
-# malloc gives back only the end of the heap, so one piece there holds all that lies before it.
+# malloc shrinks the heap only from its end, so one live allocation there keeps all of it mapped.
 _anchors: list[bytes] = []
 
 
 def keep_freed() -> None:
-    """Otherwise each buffer of megabytes goes back to the kernel, and the next faults in anew."""
+    """Makes malloc reuse large freed buffers, instead of returning their pages to the kernel."""
     _set(_TRIM_THRESHOLD, 128 << 20)
     _set(_MMAP_THRESHOLD, 32 << 20)
 
 
 def share_between_threads() -> None:
-    """Otherwise each of gRPC's threads faults in its own heap. Call it before any thread starts."""
+    """Gives all threads one heap, and so its reserved pages. Call it before any thread starts."""
     _set(_ARENA_MAX, 1)
 
 
 def reserve(size_bytes: int) -> None:
-    """Faults in this much heap now. It needs the two settings above."""
-    pieces = [b"\1" * _PIECE_BYTES for _ in range(size_bytes // _PIECE_BYTES + 1)]
-    _anchors.append(pieces[-1])
+    """Touches this much heap now, so that requests need not. It needs the two settings above."""
+    chunks = [b"\1" * _CHUNK_BYTES for _ in range(size_bytes // _CHUNK_BYTES + 1)]
+    _anchors.append(chunks[-1])
 
 
 def collect_rarely() -> None:
-    """Until `freeze`. Imports make few cycles, and collecting took a sixth of torch's import."""
+    """Makes garbage collections rare until `freeze`. They took a sixth of torch's import time."""
     gc.set_threshold(100_000)
 
 
@@ -46,5 +45,4 @@ def freeze() -> None:
 
 
 def _set(parameter: int, value: int) -> None:
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(parameter, value)
+    ctypes.CDLL(None).mallopt(parameter, value)
