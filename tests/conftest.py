@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import importlib.metadata
+import logging
 import os
 import shutil
 import signal
@@ -29,6 +30,12 @@ pytest.register_assert_rewrite("tests.support")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """`pipeline()` sets this level for the process, which would hide later tests' warnings."""
+    logging.getLogger("chiasm").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")
