@@ -6,11 +6,13 @@ import functools
 import re
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import httpx
 import openai
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
 from chiasm.options import CommonOptions, GatewayOptions
 from chiasm.v1 import chat_pb2_grpc
@@ -30,6 +32,19 @@ Call as <tool_call>{"name": ..., "arguments": ...}</tool_call><|im_end|>{% endif
 {% if part.type == 'text' %}{{ part.text }}{% else %}<IMG_CONTEXT>{% endif %}{% endfor %}{% endif %}
 {% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}
 <|im_end|>{% endfor %}<|im_start|>assistant{{ flavour }}
+"""
+
+# Thinking, and the tools syntax of Qwen3.5.
+THINKING_TEMPLATE = """\
+{% if tools %}<|im_start|>system
+{{ tools | tojson }} Call as <tool_call><function=NAME><parameter=NAME>.<|im_end|>{% endif %}
+{% for m in messages %}<|im_start|>{{ m.role }}
+{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}
+{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}
+{% if part.type == 'text' %}{{ part.text }}{% else %}<IMG_CONTEXT>{% endif %}{% endfor %}{% endif %}
+{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}
+<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{{ '<think>\\n\\n</think>\\n\\n' if enable_thinking is false else '<think>\\n' }}{% endif %}
 """
 
 
@@ -127,3 +142,28 @@ def prompt_ids(server, messages, **fields):
 
 def spelled(reference, ids):
     return reference.processor.tokenizer.decode(ids)
+
+
+def prepared(model, request):
+    """The job for a request, with no server. `model` is a `ServedModel`."""
+    from chiasm_gateway.backend.llm_client import ContextLimit
+    from chiasm_gateway.generation.preparer import Preparer
+    from chiasm_gateway.generation.request import Tenant
+    from chiasm_gateway.media.sources import SourcePolicy
+    from chiasm_gateway.memory import Memory
+
+    llm, memory = SimpleNamespace(context_limit=lambda most: ContextLimit(most, "")), Memory(1 << 30)
+    preparer = Preparer(model, llm, SourcePolicy(GatewayOptions()), memory)
+    with memory.account() as account:
+        return in_background(preparer.prepare(lambda: request, 0, Tenant(), account)).result()
+
+
+def sampled_text(grammar, rng):
+    """A text that the grammar allows, chosen byte by byte."""
+    matcher, text = LLMatcher(LLTokenizer("byte"), grammar, log_level=0), bytearray()
+    while not matcher.is_accepting():
+        mask = int.from_bytes(matcher.compute_bitmask(), "little")
+        assert not matcher.is_error(), matcher.get_error()
+        text.append(rng.choice([byte for byte in range(256) if mask >> byte & 1]))
+        matcher.consume_token(text[-1])
+    return text.decode()
