@@ -43,8 +43,9 @@ class ChiasmError(Exception):
     def __init__(
         self, code: Code, message: str, param: str | None = None, *, retry_after_s: int = 1
     ) -> None:
-        # It may quote a lone surrogate from the request, which no protocol can carry.
+        # They may quote a lone surrogate from the request, which no protocol can carry.
         message = message.encode(errors="replace").decode()
+        param = param and param.encode(errors="replace").decode()
         super().__init__(code, message, param)
         self.code = code
         self.message = message

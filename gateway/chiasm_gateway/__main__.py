@@ -20,7 +20,8 @@ def gateway(
     monitor: Monitor = None,
 ) -> None:
     """Run one gateway. It reads the model's config and tokenizer, and no weights."""
-    set_up_process("chiasm-gateway", common)
+    # With a heap for each thread, each would keep its largest request's memory after freeing it.
+    set_up_process("chiasm-gateway", common, one_heap=True)
     # Requests are tokenized in threads already; a pool inside each call would only spin.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     from chiasm_gateway.service import serve  # --help need not wait for these

@@ -99,9 +99,14 @@ def gateway_in_process(model, llm_address, **options):
         serving.cancel()
         await serving
 
+    def ready():
+        # A gateway that fails to start leaves its port open, with nobody to answer.
+        with contextlib.suppress(httpx.TransportError):
+            return gateway.http.get("/health", timeout=0.5).is_success
+
     serving = in_background(start()).result()
     try:
-        eventually(lambda: serving.done() or gateway.healthy(), timeout_s=120)
+        eventually(lambda: serving.done() or ready(), timeout_s=120)
         assert not serving.done()
         yield gateway
     finally:
@@ -152,7 +157,10 @@ def prepared(model, request):
     from chiasm_gateway.media.sources import SourcePolicy
     from chiasm_gateway.memory import Memory
 
-    llm, memory = SimpleNamespace(context_limit=lambda most: ContextLimit(most, "")), Memory(1 << 30)
+    llm, memory = (
+        SimpleNamespace(context_limit=lambda most: ContextLimit(most, "")),
+        Memory(1 << 30),
+    )
     preparer = Preparer(model, llm, SourcePolicy(GatewayOptions()), memory)
     with memory.account() as account:
         return in_background(preparer.prepare(lambda: request, 0, Tenant(), account)).result()

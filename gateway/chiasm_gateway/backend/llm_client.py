@@ -307,7 +307,10 @@ class _Stream:
     async def _run(self, replica: Replica[LlmInfo], replicas: Replicas[LlmInfo]) -> None:
         problem = "its stream ended"
         try:
-            await first_to_end(self._read(), self._write())
+            async with replica.while_responsive():
+                await first_to_end(self._read(), self._write())
+        except ChiasmError as error:
+            problem = error.message
         except grpc.aio.AioRpcError as failure:
             problem = codec.error_of_call(failure).message
             replicas.mark_down(replica, problem)

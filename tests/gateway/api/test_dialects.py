@@ -47,7 +47,11 @@ def assert_same_prompt_as_chat(gateway):
 def test_a_responses_tool_loop(scripted, streamed):
     parts = [{"type": "input_image", "image_url": URL}, {"type": "input_text", "text": "Hi"}]
     items = [{"role": "user", "content": parts}]
-    request = {"model": "m", "instructions": "Be brief.", "tools": [FUNCTION | {"type": "function"}]}
+    request = {
+        "model": "m",
+        "instructions": "Be brief.",
+        "tools": [FUNCTION | {"type": "function"}],
+    }
     scripted.llm.say(ANSWER)
     if streamed:
         with scripted.client.responses.stream(input=items, **request) as stream:
@@ -79,7 +83,9 @@ def test_a_parsed_and_a_cut_response(scripted):
     scripted.llm.say('{"indoors": true}')
     request = {"model": "m", "input": "Hi", "reasoning": {"effort": "none"}}
     parsed = scripted.client.responses.parse(text_format=Caption, **request).output_parsed
-    assert parsed == Caption(indoors=True) and "indoors" in scripted.llm.submits[-1].sampling.grammar
+    assert (
+        parsed == Caption(indoors=True) and "indoors" in scripted.llm.submits[-1].sampling.grammar
+    )
     cut = scripted.client.responses.create(max_output_tokens=2, **request)
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
 
@@ -129,7 +135,7 @@ def test_an_anthropic_tool_loop(scripted, streamed):
 
 def test_anthropics_settings(scripted):
     request, client = {"model": "m", "max_tokens": 99, "messages": [user("Hi")]}, claude(scripted)
-    scripted.llm.say("abcdef", '{"indoors": false}')
+    scripted.llm.say("abcdef" * 99, '{"indoors": false}')
     budget = {"type": "enabled", "budget_tokens": 2}
     reply = client.messages.parse(output_format=Caption, thinking=budget, **request)
     assert (reply.content[0].thinking, reply.parsed_output) == ("ab", Caption(indoors=False))

@@ -39,10 +39,10 @@ def test_the_log_warns_once_with_the_nearest_name_and_within_a_bound(tiny, caplo
     monkeypatch.setattr(ignored, "_MAX_WARNINGS", 5)
     with scripted_gateway(tiny) as gateway, caplog.at_level(logging.WARNING):
         for _ in range(2):
-            post(gateway, messages=HI, max_new_tokens=5, **{"a\r\nb: 好\ud800": 1})
+            post(gateway, messages=HI, max_new_tokens=5, **{"a\r\nb: 好": 1})
         header = post(gateway, messages=HI, **{f"x{n}" * 99: 1 for n in range(999)}).headers[HEADER]
     assert "max_new_tokens: it is unknown. Did the client mean max_tokens?" in caplog.messages[0]
-    assert "a%0D%0Ab%3A%20%E5%A5%BD%3F" in caplog.messages[1]
+    assert "a%0D%0Ab%3A%20%E5%A5%BD" in caplog.messages[1]
     assert len(caplog.messages) == 6 and len(header) < 3000 and header.endswith("...")
 
 

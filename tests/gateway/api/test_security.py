@@ -13,30 +13,18 @@ import openai
 import pytest
 import trustme
 
+from chiasm.core.errors import FatalError
 from chiasm.core.limits import MAX_REQUEST_BYTES, MAX_TEXT_CHARACTERS
+from chiasm.transport import http as transport
 from chiasm.v1 import chat_pb2, chat_pb2_grpc, encoder_pb2, encoder_pb2_grpc, llm_pb2, llm_pb2_grpc
-from tests.support.gateways import ask, gateway_beside, grpc_address, refusal
+from tests.support.gateways import ask, gateway_beside, gateway_in_process, grpc_address, refusal
 from tests.support.pictures import picture, user
 from tests.support.ports import free_port
-from tests.support.servers import CPU_FLOAT32, Gateway, Process, failure_of
+from tests.support.servers import CPU_FLOAT32, Gateway, Process
 
 BODY = {"messages": [user("Hi")], "max_tokens": 1}
 CALL = chat_pb2.ChatRequest(messages=[{"role": "user", "content": [{"text": "Hi"}]}], max_tokens=1)
 ORIGIN = "https://app.test"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def connections(server):
-    """Opened before the other tests, which use up part of the minute that they must wait."""
-    idle = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
-    idle.request("GET", "/livez")
-    idle.getresponse().read()
-    with (
-        contextlib.closing(idle),
-        socket.create_connection(("127.0.0.1", server.port), 120) as slow,
-    ):
-        slow.sendall(b"GET /livez HTTP/1.1\r\n")
-        yield time.monotonic(), idle, slow
 
 
 @pytest.fixture(scope="module")
@@ -142,15 +130,19 @@ def test_cors_is_off_unless_asked_for(server, locked):
 @pytest.mark.parametrize(
     "options, message",
     [
-        (["--api-keys=,"], "holds no API key"),
-        (["--api-keys-file={}/absent"], "Cannot read"),
-        (["--tls-cert={}/cert"], "go together"),
-        (["--tls-cert={}/ca", "--tls-key={}/key"], "Cannot use the certificate"),
+        ({"api_keys": ","}, "holds no API key"),
+        ({"api_keys_file": "@/absent"}, "Cannot read"),
+        ({"tls_cert": "@/cert"}, "go together"),
+        ({"tls_cert": "@/ca", "tls_key": "@/key"}, "Cannot use the certificate"),
+        ({"mm_processor_kwargs": "max_pixels=1"}, "not valid JSON"),
+        ({"mm_processor_kwargs": '{"max_num": 0}'}, "mm_processor_kwargs.max_num"),
+        ({"limit_mm_per_prompt": '{"image": "2"}'}, "takes a count"),
     ],
 )
 def test_a_slip_in_the_options_stops_the_start(tiny, files, options, message):
-    options = [option.format(files) for option in options]
-    assert message in failure_of("chiasm_gateway", tiny, f"--host=unix:{files}/socket", *options)
+    options = {name: value.replace("@", str(files)) for name, value in options.items()}
+    with pytest.raises(FatalError, match=message), gateway_in_process(tiny, "unix:none", **options):
+        pass
 
 
 def test_mutual_tls_between_the_services(server, tiny, files, authority):
@@ -221,9 +213,15 @@ def test_too_much_text_or_too_many_values(server):
     assert response.status_code == 413
 
 
-def test_an_idle_connection_outlasts_a_minute_and_unfinished_headers_do_not(connections):
-    since, idle, unfinished = connections
-    assert unfinished.recv(1) == b""
-    time.sleep(max(0, since + 62 - time.monotonic()))
-    idle.request("GET", "/livez")
-    assert idle.getresponse().status == 200
+def test_an_idle_connection_outlasts_the_time_that_headers_may_take(scripted, monkeypatch):
+    assert transport._KEEP_ALIVE_S > 10 * transport._HEAD_TIMEOUT_S == 600
+    monkeypatch.setattr(transport, "_HEAD_TIMEOUT_S", 1)
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", scripted.port)) as idle:
+        idle.request("GET", "/livez")
+        idle.getresponse().read()
+        with socket.create_connection(("127.0.0.1", scripted.port), 30) as unfinished:
+            unfinished.sendall(b"GET /livez HTTP/1.1\r\n")
+            assert unfinished.recv(1) == b""
+        time.sleep(5)  # past uvicorn's own default, too
+        idle.request("GET", "/livez")
+        assert idle.getresponse().status == 200

@@ -1,4 +1,4 @@
-"""Thinking: parted from the answer, turned off, held to a budget, and free of the answer's format."""
+"""Thinking: parted from the answer, turned off, held to a budget, and free of the format."""
 
 import json
 import random
@@ -102,9 +102,11 @@ def test_a_format_binds_only_the_answer(scripted):
 
 
 def test_a_budget_closes_the_thinking(scripted):
-    scripted.llm.say("abcdefgh", '{"a": false}')
+    scripted.llm.say("abcdefgh" * 99, '{"a": false}')
     scripted.llm.hold = 7
-    with reply_to(scripted, thinking_token_budget=3, response_format=AS_JSON, stream=True) as chunks:
+    with reply_to(
+        scripted, thinking_token_budget=3, response_format=AS_JSON, stream=True
+    ) as chunks:
         assert next(iter(chunks)).choices[0].delta.reasoning == "abc"
         eventually(lambda: len(scripted.llm.submits) == 2 and scripted.llm.cancelled)
     assert scripted.llm.prompt.endswith("<think>\nabc</think>\n\n")
@@ -139,7 +141,9 @@ def test_without_a_parser_the_thinking_stays_in_the_content(thinker):
 def test_a_model_that_opens_its_thinking_itself(thinker, tmp_path):
     (template := tmp_path / "t.jinja").write_text(THINKING_TEMPLATE.replace("'<think>\\n'", "''"))
     tools = [{"type": "function", "function": {"name": "f"}}]
-    with scripted_gateway(thinker, chat_template=str(template), reasoning_parser="qwen3") as gateway:
+    with scripted_gateway(
+        thinker, chat_template=str(template), reasoning_parser="qwen3"
+    ) as gateway:
         gateway.llm.say('<think>\nHm\n</think>\n\n{"a": true}', '{"a": true}')
         assert parts_of(reply_to(gateway, response_format=AS_JSON)) == ("Hm", '{"a": true}', 4)
         assert parts_of(reply_to(gateway, response_format=AS_JSON)) == ("", '{"a": true}', 0)

@@ -2,12 +2,14 @@
 
 import base64
 import contextlib
+import gzip
 import http.server
 import os
 import socket
 import ssl
 import threading
 import time
+import zlib
 from urllib.parse import quote
 
 import pytest
@@ -19,6 +21,18 @@ from tests.support.pictures import file_of, image_part, picture, user
 
 FILE = file_of(picture(40), "JPEG")
 BASE64 = base64.b64encode(FILE).decode()
+
+
+def inflating_past_the_limit():
+    """Repeats one flushed block, which is far quicker than compressing it all."""
+    deflater = zlib.compressobj(wbits=31)
+    first, next_one = (
+        deflater.compress(bytes(1 << 20)) + deflater.flush(zlib.Z_FULL_FLUSH) for _ in range(2)
+    )
+    return first + next_one * 200
+
+
+ENCODED = {"/gzip": gzip.compress(FILE), "/gzip-large": inflating_past_the_limit()}
 
 
 @pytest.fixture(autouse=True)
@@ -105,11 +119,14 @@ class Origin(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.seen.append((self.headers["host"], self.path))
+        self.server.authorizations.append(self.headers["authorization"])
         moved = "/loop" if self.path == "/loop" else self.path.partition("/to/")[2]
         self.send_response(302 if moved else 404 if self.path == "/missing" else 200)
         self.send_header("location", moved)
         if self.path == "/short":
             self.send_header("content-length", len(FILE) + 1)
+        if self.path.startswith("/gzip"):
+            self.send_header("content-encoding", "gzip")
         self.end_headers()
         with contextlib.suppress(OSError):
             for _ in range(200 if self.path == "/endless" else 0):
@@ -117,7 +134,7 @@ class Origin(http.server.BaseHTTPRequestHandler):
             for _ in range(300 if self.path == "/slow" else 0):
                 self.wfile.write(b".")
                 time.sleep(0.1)
-            self.wfile.write(FILE)
+            self.wfile.write(ENCODED.get(self.path, FILE))
 
     def log_message(self, *_):
         pass
@@ -129,7 +146,7 @@ def origin_with(certificate=None):
         if certificate:
             certificate.configure_cert(context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
             site.socket = context.wrap_socket(site.socket, server_side=True)
-        site.seen, site.port = [], site.server_port
+        site.seen, site.authorizations, site.port = [], [], site.server_port
         threading.Thread(target=site.serve_forever, args=(0.05,), daemon=True).start()
         try:
             yield site
@@ -159,7 +176,7 @@ def permissive(server, tiny, folder, authority):
     with (
         authority.cert_pem.tempfile() as trusted,
         gateway_beside(
-            server, tiny, *options, "--image-url-timeout=6", env={"SSL_CERT_FILE": trusted}
+            server, tiny, *options, "--image-url-timeout=4", env={"SSL_CERT_FILE": trusted}
         ) as gateway,
     ):
         yield gateway
@@ -183,6 +200,16 @@ def test_an_allowed_host_with_redirects(permissive, origin, expected):
     assert origin.seen == [(host, "/to//to//a%20b"), (host, "/to//a%20b"), (host, "/a%20b")]
 
 
+def test_a_file_that_is_stored_compressed(permissive, origin, expected):
+    assert answer(permissive, by_url(f"http://localhost:{origin.port}/gzip")) == expected
+
+
+def test_a_urls_password_goes_to_its_own_host_alone(permissive, origin):
+    host = f"localhost:{origin.port}"
+    answer(permissive, by_url(f"http://me:p%40ss@{host}/to/http://{host}/a"))
+    assert origin.authorizations == ["Basic bWU6cEBzcw==", None]
+
+
 def test_each_redirect_is_checked(permissive, origin, folder):
     start = f"http://localhost:{origin.port}/to/"
     assert "private address" in reason(permissive, f"{start}http://127.0.0.1:{origin.port}/inner")
@@ -196,8 +223,10 @@ def test_each_redirect_is_checked(permissive, origin, folder):
         ("/missing", "HTTP 404"),
         ("/loop", "redirects more than 5 times"),
         ("/short", "download failed"),
-        ("/slow", "over 6 s"),
+        ("/slow", "over 4 s"),
         ("/endless", "too large"),
+        ("/gzip-large", "too large"),
+        ("/gzip-broken", "download failed"),
     ],
 )
 def test_a_download_that_goes_wrong(permissive, origin, path, why):

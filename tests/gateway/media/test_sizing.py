@@ -16,7 +16,9 @@ SERVER_MOST = 300_000
 @pytest.fixture(scope="module")
 def qwen(write_checkpoint):
     folder = write_checkpoint("tiny-qwen3.5")
-    with scripted_gateway(folder, mm_processor_kwargs=f'{{"max_pixels": {SERVER_MOST}}}') as gateway:
+    with scripted_gateway(
+        folder, mm_processor_kwargs=f'{{"max_pixels": {SERVER_MOST}}}'
+    ) as gateway:
         gateway.processor = transformers.AutoProcessor.from_pretrained(folder).image_processor
         yield gateway
 
@@ -34,7 +36,12 @@ def post(gateway, in_part, at_top, data=FILE):
         ({}, {}, 65536, SERVER_MOST),
         ({"max_pixels": 100_000, "detail": "high"}, {"max_pixels": 70_000}, 65536, 100_000),
         ({"min_pixels": 10**6}, {"mm_processor_kwargs": {"max_pixels": 10**7}}, 10**6, 10**7),
-        ({}, {"mm_processor_kwargs": {"size": {"longest_edge": 9000, "shortest_edge": 1}}}, 1, 9000),
+        (
+            {},
+            {"mm_processor_kwargs": {"size": {"longest_edge": 9000, "shortest_edge": 1}}},
+            1,
+            9000,
+        ),
         ({"detail": "low"}, {"max_pixels": 70_000}, 65536, 512 * 512),
         ({"detail": "original"}, {}, 65536, 1 << 24),
     ],
@@ -65,7 +72,10 @@ def test_limits_that_contradict(qwen):
 
 def test_settings_of_the_other_kind_of_model_are_reported(qwen, scripted):
     settings = {"mm_processor_kwargs": {"crop_to_patches": True, "max_pixels": SERVER_MOST}}
-    assert post(qwen, {}, settings) == (post(qwen, {}, {})[0], "mm_processor_kwargs.crop_to_patches")
+    assert post(qwen, {}, settings) == (
+        post(qwen, {}, {})[0],
+        "mm_processor_kwargs.crop_to_patches",
+    )
     assert post(scripted, {}, settings)[1] == "mm_processor_kwargs.max_pixels"
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import shutil
 
 import pytest
 import transformers
@@ -78,7 +77,7 @@ def qwen_folder(write_checkpoint):
 
 @pytest.fixture(scope="module")
 def real(qwen_folder, tmp_path_factory):
-    """The tiny Qwen's picture settings with Qwen2's real vocabulary, and transformers' processor."""
+    """The tiny Qwen with Qwen2's real vocabulary, and transformers' processor for it."""
     folder = tmp_path_factory.mktemp("real")
     tokenizer = transformers.Qwen2Tokenizer.from_pretrained(configs.shared("tokenizers/qwen2"))
     tokenizer.add_tokens([*qwen.SPECIAL, "<|box_start|>", "<|box_end|>"], special_tokens=True)

@@ -140,7 +140,9 @@ def test_thinking_text_and_two_calls_through_the_client(scripted):
     tools = [{"type": "function", "function": function}]
     scripted.llm.say(f"Hm</think>\n\nLet me see.\n\n{call(city='12', days=3)}\n{call()}")
     (whole,) = ask(scripted, [user("Hi")], tools=tools, max_tokens=300).choices
-    with scripted.client.chat.completions.stream(model="m", messages=[user("Hi")], tools=tools) as s:
+    with scripted.client.chat.completions.stream(
+        model="m", messages=[user("Hi")], tools=tools
+    ) as s:
         (streamed,) = s.get_final_completion().choices
     for choice in (whole, streamed):
         arguments = [json.loads(made.function.arguments) for made in choice.message.tool_calls]
