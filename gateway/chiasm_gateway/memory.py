@@ -1,8 +1,8 @@
 """The one account of the memory that requests take in the gateway (--request-memory-mib).
 
-Half of it is for what requests keep while they wait and run: bodies, image files, token ids and
-replies. A request that finds this half full gets a 429. The other half is workspace for parsing
-and tokenizing, which need many times their input for a moment. Work waits for its workspace.
+One part is for what requests keep while they wait and run: bodies, image files, token ids and
+replies. A request that finds it full gets a 429. An equal part is workspace for parsing and
+tokenizing, which need many times their input for a moment. Work waits for its workspace.
 """
 
 import asyncio
@@ -14,6 +14,9 @@ from typing import TypeVar
 
 from chiasm.core.errors import ChiasmError, Code
 
+# The share of each part. The rest is for memory that is freed but still resident: under a mix of
+# costly requests, the process grew by up to 1.2 times the two parts.
+_PART = 3 / 8
 # A request's connection, tasks and settings.
 _BYTES_PER_REQUEST = 32 << 10
 # If a whole burst ran in threads at once, they would keep the GIL from the event loop, and its
@@ -29,7 +32,7 @@ class Memory:
     """The gateway's budget of bytes, and the threads that work within it."""
 
     def __init__(self, limit_bytes: int) -> None:
-        self.kept_limit_bytes = self.workspace_limit_bytes = limit_bytes // 2
+        self.kept_limit_bytes = self.workspace_limit_bytes = int(limit_bytes * _PART)
         self.kept_bytes = 0
         self.workspace_bytes = 0
         self.lock = threading.Lock()
@@ -120,5 +123,5 @@ def _too_large(purpose: str, needed_bytes: int, limit_bytes: int) -> ChiasmError
     return ChiasmError(
         Code.REQUEST_TOO_LARGE,
         f"The request needs {needed_bytes >> 20} MiB or more {purpose}, and the gateway has "
-        f"{limit_bytes >> 20} MiB for that (half of --request-memory-mib).",
+        f"{limit_bytes >> 20} MiB for that (see --request-memory-mib).",
     )

@@ -20,9 +20,9 @@ def code_of(call, *arguments):
 
 
 def test_bytes_are_shared_and_come_back():
-    memory = Memory(200 * MIB)
+    memory = Memory(256 * MIB)
     with memory.account() as first, memory.account() as second:
-        first.charge(99 * MIB)
+        first.charge(95 * MIB)
         assert code_of(second.charge, MIB) == Code.OVERLOADED
         first.refund(MIB)
         second.charge(MIB)
@@ -31,10 +31,10 @@ def test_bytes_are_shared_and_come_back():
 
 
 def test_what_could_never_fit_is_not_worth_a_retry():
-    memory = Memory(200 * MIB)
+    memory = Memory(256 * MIB)
     with memory.account() as account:
-        assert code_of(account.charge, 100 * MIB) == Code.REQUEST_TOO_LARGE
-    assert code_of(asyncio.run, memory.run(print, 101 * MIB)) == Code.REQUEST_TOO_LARGE
+        assert code_of(account.charge, 96 * MIB) == Code.REQUEST_TOO_LARGE
+    assert code_of(asyncio.run, memory.run(print, 97 * MIB)) == Code.REQUEST_TOO_LARGE
 
 
 class Gated:
@@ -78,7 +78,7 @@ def test_a_burst_is_prepared_a_few_at_a_time_and_in_order(monkeypatch):
 
 def test_work_waits_for_workspace_which_a_cancelled_thread_keeps():
     async def run():
-        work = Gated(Memory(200), [60, 60, 30])
+        work = Gated(Memory(256), [60, 60, 30])
         assert await work.until_begun(2) == [0, 2]
         work.tasks.pop(0).cancel()
         assert await work.until_begun(2) == [0, 2]

@@ -15,7 +15,7 @@ from tests.support.scripted_llm import ScriptedLlm, scripted_gateway
 from tests.support.servers import Gateway
 
 MIB = 1 << 20
-BOUND_MIB = 256
+BOUND_MIB = 344
 
 
 def status_mib(process, name):

@@ -287,6 +287,10 @@ def test_every_route_by_its_openapi_description(target):
                 error = response.json()["error"]
                 assert response.status_code == HTTP_STATUS[error["code"]] < 429
                 # The document cannot say that ids lie in the vocabulary, and the like.
-                assert error["param"] or error["code"] == "invalid_image" or "format" in error["message"]
+                assert (
+                    error["param"]
+                    or error["code"] == "invalid_image"
+                    or "format" in error["message"]
+                )
 
         one()
