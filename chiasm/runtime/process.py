@@ -29,9 +29,6 @@ _PARENT_VARIABLE = "_CHIASM_PARENT_PID"
 def set_up_process(title: str, options: CommonOptions, *, one_heap: bool = False) -> None:
     """Sets up a service or rank process. Call it before torch is imported or a thread starts."""
     heap.collect_rarely()
-    heap.keep_freed()
-    if one_heap:
-        heap.share_between_threads()
     # Without this, the title overwrites the environment that /proc shows.
     os.environ.setdefault("SPT_NOENV", "1")
     setproctitle(title)
