@@ -1,8 +1,15 @@
-"""Keeps Python's garbage collector from slowing start-up and stalling steps."""
+"""Settings of Python's garbage collector, and of malloc."""
 
+import ctypes
 import gc
 
+_M_ARENA_MAX = -8
 _GC_THRESHOLDS = gc.get_threshold()
+
+
+def share_between_threads() -> None:
+    """Gives all threads one malloc arena. Call it before any thread starts."""
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def collect_rarely() -> None:

@@ -29,6 +29,8 @@ _PARENT_VARIABLE = "_CHIASM_PARENT_PID"
 def set_up_process(title: str, options: CommonOptions, *, one_heap: bool = False) -> None:
     """Sets up a service or rank process. Call it before torch is imported or a thread starts."""
     heap.collect_rarely()
+    if one_heap:
+        heap.share_between_threads()
     # Without this, the title overwrites the environment that /proc shows.
     os.environ.setdefault("SPT_NOENV", "1")
     setproctitle(title)
