@@ -14,7 +14,7 @@ def encoder(
     monitor: Monitor = None,
 ) -> None:
     """Run one vision encoder."""
-    set_up_process("chiasm-encoder", common, one_heap=True)
+    set_up_process("chiasm-encoder", common)
     from chiasm_encoder.service import serve  # imports torch, which --help does not need
 
     run_service(serve(model, listen, monitor, common, compute, own))

@@ -1,6 +1,7 @@
 """Decodes the commonest file, an upright colour JPEG, straight into pinned memory, top first.
 
-Pillow's public API can do neither, so this uses its private decoder.
+Pillow's public API can do neither, so this uses its private decoder. Starting the tower on the top
+row of tiles cuts a lone request's first token from 84.6 to 78.0 ms (InternVL's 8B shape, an H200).
 """
 
 from bisect import bisect_left

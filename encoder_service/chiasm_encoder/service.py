@@ -33,9 +33,6 @@ from chiasm_encoder.tower.selection import select_tower_kernels
 
 log = logging.getLogger(__name__)
 
-# On a GPU, host memory for the cache and messages in flight is taken at start-up, up to a limit.
-_MESSAGES_MIB, _MOST_RESERVED_MIB = 64, 1024
-
 
 class Loaded(NamedTuple):
     """An encoder, and what start-up found out about it."""
@@ -120,8 +117,6 @@ def load(
         raise out_of_memory(
             "The vision tower", device, "Free that GPU, or choose another with --encoder-device."
         ) from None
-    if on_gpu:
-        heap.reserve(min(own.feature_cache_mib + _MESSAGES_MIB, _MOST_RESERVED_MIB) << 20)
     threads = min(8, os.cpu_count() or 1)
     pool = ThreadPoolExecutor(threads, "decode", initializer=open_device, initargs=(name,))
     separators = tower.separators.float().cpu()

@@ -12,9 +12,9 @@ from chiasm.core.generation import ImageLimits
 from chiasm.models.checkpoint import Identity
 from chiasm.observe.observer import Call, Observer, Outcome
 from chiasm.observe.origin import Origin
-from chiasm.transport import codec, splicing
+from chiasm.transport import codec
 from chiasm.transport.rpc import Server
-from chiasm.v1 import common_pb2, encoder_pb2
+from chiasm.v1 import common_pb2, encoder_pb2, encoder_pb2_grpc
 from chiasm_encoder.encoder import Encoder
 from chiasm_encoder.runner import Rows
 
@@ -38,19 +38,7 @@ class Servicer:
         self._server = server
         self._columns = columns
         self._calls = 0
-        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "Info": grpc.unary_unary_rpc_method_handler(
-                self.Info,
-                encoder_pb2.EncoderServiceInfoRequest.FromString,
-                encoder_pb2.EncoderServiceInfoResponse.SerializeToString,
-            ),
-            # No serializer: the handler writes bytes (see `splicing`).
-            "Encode": grpc.unary_stream_rpc_method_handler(
-                self.Encode, encoder_pb2.EncodeRequest.FromString
-            ),
-        }
-        generic = grpc.method_handlers_generic_handler(SERVICE, handlers)
-        server.grpc.add_generic_rpc_handlers([generic])
+        encoder_pb2_grpc.add_EncoderServiceServicer_to_server(self, server.grpc)
 
     def attach(self, encoder: Encoder, identity: Identity, fallbacks: dict[str, str]) -> None:
         self._encoder, self._identity, self._fallbacks = encoder, identity, fallbacks
@@ -121,10 +109,12 @@ class Servicer:
                         decoded_at = max(began, source.decoded_at)
                         reply.decode_s = stages_s["decode"] = decoded_at - began
                         reply.encode_s = stages_s["encode"] = time.monotonic() - decoded_at
-                    await context.write(_with_rows(reply, rows[start : start + step]))
+                    _fill(reply.features, rows[start : start + step])
+                    await context.write(reply)
 
 
-def _with_rows(response: encoder_pb2.EncodeResponse, rows: Rows) -> bytes:
-    data_type = codec.DATA_TYPES["float16" if rows.itemsize == 2 else "float32"]
-    tensor = common_pb2.Tensor(data_type=data_type, rows=len(rows), columns=rows.shape[1])
-    return splicing.write_response(response, tensor, rows.ravel().view("uint8").data)
+def _fill(tensor: common_pb2.Tensor, rows: Rows) -> None:
+    """In place: a message that is passed to a constructor is copied."""
+    tensor.data_type = codec.DATA_TYPES["float16" if rows.itemsize == 2 else "float32"]
+    tensor.rows, tensor.columns = rows.shape
+    tensor.data = rows.tobytes()
