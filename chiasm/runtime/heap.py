@@ -8,7 +8,11 @@ _GC_THRESHOLDS = gc.get_threshold()
 
 
 def share_between_threads() -> None:
-    """Gives all threads one malloc arena. Call it before any thread starts."""
+    """Gives all threads one malloc arena. Call it before any thread starts.
+
+    Each arena keeps the memory that its thread has freed. In the gateway's stress test, resident
+    memory grew by 292 MiB with one arena, and by 382 MiB with the 16 that two cores get by default.
+    """
     ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
