@@ -3,9 +3,11 @@
 python -m benchmarks.steps MODEL [--fp8]
 """
 
+import itertools
 import sys
 from array import array
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -14,37 +16,44 @@ from chiasm.device.hardware import open_device
 from chiasm.device.weights import Weights
 from chiasm.models import describe
 from chiasm.models.checkpoint import Checkpoint
-from chiasm.planning.sharding import split_decoder
+from chiasm.options import LlmOptions
 from chiasm_encoder.runner import TowerRunner
-from chiasm_encoder.tower import Tower
-from chiasm_kernels import BLOCK_TOKENS, Kernels, Probes, select_kernels
+from chiasm_encoder.tower import load_tower
+from chiasm_encoder.tower.selection import select_tower_kernels
+from chiasm_kernels import BLOCK_TOKENS, triton_ops
+from chiasm_llm.rank.builder import RunnerBuilder
 from chiasm_llm.rank.distributed.group import Group
-from chiasm_llm.rank.inputs import Header, Packer
-from chiasm_llm.rank.model.loader import load_decoder
-from chiasm_llm.rank.runner import ModelRunner
+from chiasm_llm.rank.inputs import Header
 from chiasm_llm.scheduling.budget import step_budget
-from chiasm_llm.scheduling.step import Chunk, Step
+from chiasm_llm.scheduling.step import Chunk, StatePlan, Step
 
 # Each step is a list of (tokens cached, tokens new).
 STEPS = {
     "1 decode at 2400": [(2400, 1)],
-    "32 decodes at 500": [(500, 1)] * 32,
-    "64 decodes at 2400": [(2400, 1)] * 64,
+    "32 decodes at 2400": [(2400, 1)] * 32,
     "128 decodes at 660": [(660, 1)] * 128,
-    "46 tokens after 2312": [(2312, 46)],
-    "prefill of 2358": [(0, 2358)],
-    "64 decodes and 960 of prefill": [(2400, 1)] * 64 + [(700, 960)],
+    "8 decodes at 14000": [(14000, 1)] * 8,
+    "46 tokens after 1400": [(1400, 46)],
+    "prefill of 1453": [(0, 1453)],
+    "prefill of 4096 after 6144": [(6144, 4096)],
+    "64 decodes and 1984 of prefill": [(1500, 1)] * 64 + [(0, 1453), (0, 531)],
 }
-BLOCKS = 2600
+BLOCKS = 5000
+# The feature rows of a 1600×900 photo, and of an A4 page at 150 dpi, under Qwen3.5.
+TOWER_ROWS = (1400, 2145)
 
 
-def step_of(spans):
-    step, used = Step({}), 0
+def step_of(spans, state_blocks, vocab):
+    step, numbers = Step({}), itertools.count()
+
+    def take(count):
+        return array("i", itertools.islice(numbers, count))
+
     for start, count in spans:
-        blocks = array("i", range(used, used + -(-(start + count) // BLOCK_TOKENS)))
-        tokens = array("i", torch.randint(1000, (count,)).tolist())
-        step.chunks.append(Chunk(None, start, count, 0, blocks, tokens, True))
-        used += len(blocks)
+        blocks, state = take(-(-(start + count) // BLOCK_TOKENS)), take(state_blocks)
+        tokens = array("i", torch.randint(vocab, (count,)).tolist())
+        plan = StatePlan(state, state, []) if state_blocks else None
+        step.chunks.append(Chunk(None, start, count, 0, blocks, tokens, True, state=plan))
     return step
 
 
@@ -52,27 +61,45 @@ def report(name, work):
     print(f"{name}: {replay_ms(work):.2f} ms\n{kernel_table(work)}", flush=True)
 
 
+def experts_touched(work):
+    """The mean over the layers. Random weights may route unevenly, which would flatter a step."""
+    counts, product = [], triton_ops.mixture.matmul
+
+    def counting(*arguments, routes, **options):
+        counts.append(int((routes.experts.unique() >= 0).sum()))
+        return product(*arguments, routes=routes, **options)
+
+    with mock.patch.object(triton_ops.mixture, "matmul", counting):
+        work()
+    return sum(counts) / len(counts)
+
+
 @torch.inference_mode()
 def main(model, fp8):
     checkpoint, device = Checkpoint.open(model), open_device("cuda:0")
-    spec = describe(checkpoint)
-    weights = Weights(checkpoint, spec, device, torch.bfloat16)
-    kernels = select_kernels(list(vars(Kernels())), Probes(device, torch.bfloat16))
-    shards, group = split_decoder(spec.decoder, 1), Group(0, ["cuda:0"], "")
-    decoder = load_decoder(spec.decoder, weights, shards, group, kernels, fp8=fp8)
-    packer = Packer(step_budget(256, on_gpu=True), spec.decoder.kv_heads, bucketed=True)
-    runner = ModelRunner(decoder, packer, BLOCKS, lambda: None)
-    runner.cache.normal_()  # zeros would multiply faster than real keys do
+    spec, options = describe(checkpoint), LlmOptions(quantization="fp8" if fp8 else None)
+    build = RunnerBuilder(
+        checkpoint, spec, options, Group(0, ["cuda:0"], ""), device, torch.bfloat16
+    )
+    decoder = build.load()
+    packer = build.packer(decoder, step_budget(256, on_gpu=True), bucketed=True)
+    runner = build.runner(decoder, packer, BLOCKS)
     for name, spans in STEPS.items():
-        plan = packer.pack(step_of(spans))
+        runner.cache.pool.normal_(0, 0.1)  # zeros would multiply faster than real keys do
+        plan = packer.pack(step_of(spans, packer.state_blocks, spec.decoder.vocab))
+        if spec.decoder.experts:
+            name += f", {experts_touched(partial(runner.forward, plan)):.0f} experts a layer"
         runner.warm_up([Header.of(plan).shape], capture=True)
         report(name, partial(runner.forward, plan))
 
-    tower = TowerRunner(Tower(spec.vision, spec.decoder.hidden, weights, kernels), graphs=True)
-    tiles = list(torch.randint_like(tower.blank.expand(tower.max_tiles, -1, -1, -1), 256))
-    for count in range(1, len(tiles)):
-        print(f"{count} tiles: {replay_ms(partial(tower.launch, tiles[:count])):.2f} ms")
-    report(f"{len(tiles)} tiles", partial(tower.launch, tiles))
+    weights = Weights(checkpoint, spec, device, torch.bfloat16)
+    kernels = select_tower_kernels(spec.vision, device, torch.bfloat16)
+    tower = load_tower(spec.vision, spec.decoder.hidden, weights, kernels)
+    batches = TowerRunner(tower, bucketed=True, graphs=True)
+    for rows in TOWER_ROWS:
+        rows = min(tower.buckets, key=lambda bucket: abs(bucket - rows))
+        tiles = [torch.randint_like(tile, 256) for tile in tower.grey_tiles(rows)]
+        report(f"tower, {rows} feature rows", partial(batches.launch, tiles))
 
 
 if __name__ == "__main__":

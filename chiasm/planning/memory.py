@@ -142,7 +142,7 @@ def _working_bytes(spec: DecoderSpec, shard: Shard, itemsize: int) -> int:
     if experts := spec.experts:
         widest = max(widest, experts.per_token * (experts.width + spec.hidden))
     if delta := spec.deltanet:  # the projection, and the chunked kernels' scratch
-        widest = max(widest, len(shard.value_heads) * (8 * delta.key_size + 5 * delta.value_size))
+        widest = max(widest, len(shard.value_heads) * (4 * delta.key_size + 5 * delta.value_size))
     step = _STEP_TOKENS * (widest * itemsize + spec.hidden * (4 + 4 * itemsize))
     # A large batch multiplies by a dequantised copy of 4-bit weights.
     is_int4 = spec.quantization is not None and spec.quantization.has_int4

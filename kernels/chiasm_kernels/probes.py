@@ -45,7 +45,7 @@ class Probes:
     qk_norm: bool = False
     norm_offset: float = 0.0
     # Of DeltaNet: key heads, value heads, key size, value size and the convolution's width.
-    deltanet_sizes: tuple[int, int, int, int, int] = (2, 4, 32, 16, 4)
+    deltanet_sizes: tuple[int, int, int, int, int] = (2, 4, 64, 32, 4)
     # The bytes of a state's record and of a cache block. By default, a block holds three records.
     state_bytes: tuple[int, int] | None = None
 

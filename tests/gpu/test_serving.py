@@ -2,24 +2,16 @@
 
 import contextlib
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from tests.support.pictures import file_of, picture, user, words
-from tests.support.reference import Reference, tokens_of
+from tests.support.pictures import file_of, picture, user
+from tests.support.precision import CONVERSATIONS, ask_all, assert_error_within_twice_transformers
+from tests.support.reference import tokens_of
 from tests.support.servers import Server, error_of
 
 pytestmark = pytest.mark.gpu
-
-CONVERSATIONS = [
-    [user(words(0, 300))],
-    [user(picture(1, 1600, 900), words(1, 20))],
-    [user(file_of(picture(4, 900, 700), "JPEG"), words(3, 9))],
-    [user(picture(2), "and", picture(3, 150, 300), words(2, 5))],
-    *([user(words(n, 3 * n))] for n in range(3, 15)),
-]
 
 
 @pytest.fixture(scope="module")
@@ -44,11 +36,6 @@ def _ready(server, graphs):
     assert "falls back" not in server.log
     assert f"CUDA graphs are {'on' if graphs else 'off'}" in server.log
     return server
-
-
-def ask_all(server, **options):
-    with ThreadPoolExecutor(len(CONVERSATIONS)) as pool:
-        return list(pool.map(lambda messages: server.chat(messages, **options), CONVERSATIONS))
 
 
 def assert_same_answers(replies, others):
@@ -91,7 +78,7 @@ def test_same_answers_as_one_rank_with_graphs(servers, other):
     assert_same_answers(ask_all(servers("graphs")), ask_all(servers(other)))
 
 
-def test_seeded_draws_are_the_same_alone_and_in_a_batch(servers):
+def test_seeded_samples_are_the_same_alone_and_in_a_batch(servers):
     options = {"temperature": 1, "top_p": 0.9, "seed": 7, "extra_body": {"top_k": 50}}
     alone = servers("eager").chat(CONVERSATIONS[0], **options)
     assert tokens_of(ask_all(servers("graphs"), **options)[0]) == tokens_of(alone)
@@ -131,14 +118,4 @@ def test_a_grammar_holds_with_overlapping_steps(servers, name):
 def test_16_bits_err_at_most_twice_as_much_as_transformers(
     servers, write_checkpoint, name, shape, dtype
 ):
-    exact, rounded = (Reference(write_checkpoint(shape), d, "cuda") for d in (torch.float32, dtype))
-    ours, theirs = [], []
-    for messages, reply in zip(CONVERSATIONS, ask_all(servers(name)), strict=True):
-        served, truth, _ = exact.compare(messages, reply)
-        ours.append(served - truth)
-        theirs.append(rounded.compare(messages, reply)[1] - truth)
-    ours, theirs = torch.cat(ours).abs(), torch.cat(theirs).abs()
-    print(f"{name}: mean and worst error {ours.mean():.4f} {ours.max():.4f}", end="; ")
-    print(f"transformers' {theirs.mean():.4f} {theirs.max():.4f}")
-    assert ours.mean() <= 2 * theirs.mean()
-    assert ours.max() <= 2 * theirs.max()
+    assert_error_within_twice_transformers(write_checkpoint(shape), dtype, ask_all(servers(name)))

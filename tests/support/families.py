@@ -26,6 +26,15 @@ LLAMA = decoder("Llama", 192, 2, 6, 2, 320, VOCAB)
 LLAMA3_ROPE = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, rope_type="llama3")
 QWEN2 = decoder("Qwen2", 384, 2, 6, 2, 384, VOCAB)
 QWEN3 = decoder("Qwen3", 128, 2, 6, 2, 320, VOCAB, head_dim=32)
+QWEN3_MOE = QWEN3 | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "norm_topk_prob": True,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 PHI3 = decoder("Phi3", 384, 2, 4, 2, 384, VOCAB, rope_theta=1e4, sliding_window=262144) | {
     "original_max_position_embeddings": SWITCH,
     "rope_scaling": {
@@ -87,6 +96,12 @@ FAMILIES = {
     "InternVL3_5": Family(
         internvl(QWEN3, SMALL, "internvl2_5"), vocabularies.qwen_json, CHATML_SPACED, PHI_JINJA
     ),
+    "InternVL3_5-A3B": Family(
+        internvl(QWEN3_MOE, SMALL, "internvl2_5"),
+        vocabularies.qwen_json,
+        CHATML_SPACED,
+        degrees=(2,),
+    ),
     "InternVL3_5-HF": Family(QWEN3_HF, vocabularies.qwen_json, CHATML_SPACED, TEMPLATE),
     # Heads of 64, so ranks split groups of 128 inputs.
     "InternVL2-26B-AWQ": Family(
@@ -123,6 +138,13 @@ FAMILIES = {
         awq(QWEN2), vocabularies.qwen_merges, CHATML_SPACED, CHATML_JINJA, degrees=(2,)
     ),
     "Qwen3": Family(QWEN3, vocabularies.qwen_json, CHATML_SPACED, CHATML_JINJA, degrees=(2,)),
+    "Qwen3-MoE-YaRN": Family(
+        QWEN3_MOE | {"rope_scaling": YARN, "mlp_only_layers": [0], "norm_topk_prob": False},
+        vocabularies.qwen_json,
+        CHATML_SPACED,
+        CHATML_JINJA,
+        degrees=(1, 3),
+    ),
     "Phi-3": Family(PHI3, vocabularies.phi3_json, PHI_SPACED, PHI_JINJA),
 }
 

@@ -68,6 +68,8 @@ class Model(torch.nn.Module):
         for parameter in self.parameters():
             if parameter.ndim == 4 and len(parameter) > 1:
                 parameter.normal_(0, 0.03)
+            elif parameter.ndim == 3 and len(parameter) > 1:  # experts
+                parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
         return self
 
     def tensors(self):
@@ -118,6 +120,7 @@ def _native_language(config, tied):
     """InternLM2 is Llama, with its tensors rearranged."""
     kind = {"internlm2": "llama", "phi3_v": "phi3"}.get(config["model_type"], config["model_type"])
     keys = re.compile(r"_size$|^num_(hidden|attention|key)|^rope_|_embeddings$|_eps$|^head_dim$")
+    keys = re.compile(keys.pattern + "|^num_experts|^norm_topk|^mlp_only")
     settings = {key: value for key, value in config.items() if keys.search(key)}
     if scaling := settings.get("rope_scaling"):
         rope_type = scaling.get("rope_type") or scaling["type"].replace("su", "longrope")

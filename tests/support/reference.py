@@ -4,6 +4,7 @@ import base64
 import io
 
 import torch
+import torch.nn.functional as F
 import transformers
 from PIL import Image
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -14,6 +15,13 @@ LOGPROB_TOLERANCE = 0.05
 class Reference:
     def __init__(self, model, dtype=torch.float32, device="cpu"):
         self.processor = transformers.AutoProcessor.from_pretrained(model)
+        if "Qwen" in type(self.processor).__name__:
+            # For Qwen3.5, the auto class would rebuild the tokenizer instead of reading its file.
+            self.processor.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model)
+            # Pillow's resize, as in training. torchvision's is a level off here and there.
+            self.processor.image_processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(
+                model
+            )
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
         self.model.to(device)
         self._vocabulary = self.processor.tokenizer.get_vocab()
@@ -42,7 +50,11 @@ class Reference:
     def logprobs(self, inputs, answer_ids):
         """[answer tokens, vocabulary], with the given answer fed back."""
         answer = torch.tensor([answer_ids[:-1]], dtype=torch.long, device=self.model.device)
-        pixels = {name: value for name, value in inputs.items() if name.startswith("pixel")}
+        pixels = {
+            name: value for name, value in inputs.items() if name.startswith(("pixel", "image"))
+        }
+        if "image_grid_thw" in inputs:
+            pixels["mm_token_type_ids"] = F.pad(inputs["mm_token_type_ids"], (0, answer.shape[1]))
         # A random model may answer with the image placeholder, which transformers would take for
         # an image's row. So the answer enters as embeddings, behind neutral ids.
         ids = torch.cat([inputs["input_ids"], torch.zeros_like(answer)], 1)
@@ -50,6 +62,7 @@ class Reference:
         def feed_answer(embedding, _, embedded):
             embedded[:, inputs["input_ids"].shape[1] :] = embedding.weight[answer]
 
+        self.model.model.rope_deltas = None  # Qwen's models keep those of the last picture
         with self.model.get_input_embeddings().register_forward_hook(feed_answer):
             logits = self.model(input_ids=ids, logits_to_keep=len(answer_ids), **pixels).logits
         return logits[0].float().log_softmax(-1).cpu()
@@ -65,11 +78,11 @@ class Reference:
         theirs = torch.tensor([[entry.logprob for entry in row] for row in listed])
         return theirs, expected.gather(1, ids), expected.max(1).values
 
-    def check(self, messages, reply, **options):
+    def check(self, messages, reply, tolerance=LOGPROB_TOLERANCE, **options):
         """Asserts that a greedy reply is the one that transformers gives."""
         theirs, ours, best = self.compare(messages, reply, **options)
-        assert (theirs - ours).abs().max() < LOGPROB_TOLERANCE
-        assert (theirs[:, 0] - best).abs().max() < LOGPROB_TOLERANCE
+        assert (theirs - ours).abs().max() < tolerance
+        assert (theirs[:, 0] - best).abs().max() < tolerance
 
 
 def tokens_of(reply):

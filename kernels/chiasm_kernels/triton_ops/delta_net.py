@@ -1,8 +1,8 @@
 """Gated DeltaNet. `recurrent.py` describes the state and the tables.
 
 A decode step reads and writes each state once, in one kernel. Prefill uses the chunked form of the
-delta rule (Yang et al., 2024): `_prepare` solves every chunk in parallel as if it began from a zero
-state, `_scan` carries the state from chunk to chunk, and `_normalize` finishes the output.
+delta rule (Yang et al., 2024): `_convolve` and `_solve` prepare every chunk in parallel, `_scan`
+carries the state from chunk to chunk, and `_normalize` finishes the output.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,8 @@ from chiasm_kernels import gpus
 from chiasm_kernels.recurrent import CHUNK_TOKENS, DeltaNetWeights, StateCache, StateMetadata
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 
-_DECODE_WARPS, _PREPARE_WARPS = 4, 4
+_DECODE_WARPS = 4
+_CONVOLVED_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class _Layout:
     per_block: int
     record_words: int
     per_word: int
-    # Of the fp32 products that invert a chunk.
-    precision: str
+    # Of the products that invert a chunk. Its entries are near 1, where fp16 is finer than bf16.
+    solve_type: tl.dtype
     chunk: int = CHUNK_TOKENS
     chunk_bits: int = CHUNK_TOKENS.bit_length() - 1
 
@@ -58,12 +59,12 @@ def _locate(matrices, histories, blocks, table, record, block_words, L: tl.const
 def _part(head, PART: tl.constexpr, L: tl.constexpr):
     """A value head's query (0), key (1) or value (2): its channels, and its places in a record."""
     if PART < 2:
-        key_head, within = head // (L.heads // L.key_heads), tl.arange(0, L.key_size)[None, :]
-        first = (PART * L.key_heads + key_head) * L.key_size
+        within = tl.arange(0, L.key_size)
+        first = (PART * L.key_heads + head // (L.heads // L.key_heads)) * L.key_size
     else:
-        within = tl.arange(0, L.value_size)[None, :]
+        within = tl.arange(0, L.value_size)
         first = 2 * L.key_heads * L.key_size + head * L.value_size
-    return first + within, PART * L.key_size + within
+    return within + first, within + PART * L.key_size
 
 
 @triton.jit
@@ -84,21 +85,33 @@ def _silu(x):
 
 
 @triton.jit
-def _convolve_token(x, conv, history, has_history, head, PART: tl.constexpr, L: tl.constexpr):
-    """The activated result, and the window of inputs [taps, channels] that gave it."""
+def _load_taps(conv, history, has_history, head, PART: tl.constexpr, L: tl.constexpr):
+    """The convolution's weights, and the inputs that earlier steps left for it."""
     channels, places = _part(head, PART, L)
-    taps = tl.arange(0, L.padded_width)[:, None]
-    earlier = tl.load(history + taps * L.history + places, has_history & (taps < L.width - 1), 0.0)
-    window = tl.where(taps == L.width - 1, tl.load(x + channels), earlier)
-    weights = tl.load(conv + taps * L.channels + channels, taps < L.width, 0.0)
-    return _silu(tl.sum(window.to(tl.float32) * weights.to(tl.float32), 0)), window
+    weights, earlier = (), ()
+    for tap in tl.static_range(L.width):
+        weights += (tl.load(conv + tap * L.channels + channels),)  # type: ignore[assignment]
+        if tap < L.width - 1:
+            kept = tl.load(history + tap * L.history + places, has_history, 0.0)
+            earlier += (kept,)  # type: ignore[assignment]
+    return weights, earlier
 
 
 @triton.jit
-def _save_window(history, window, head, PART: tl.constexpr, L: tl.constexpr):
+def _convolve_token(taps, new, L: tl.constexpr):
+    weights, earlier = taps
+    total = new.to(tl.float32) * weights[L.width - 1].to(tl.float32)
+    for tap in tl.static_range(L.width - 1):
+        total += earlier[tap].to(tl.float32) * weights[tap].to(tl.float32)
+    return _silu(total)
+
+
+@triton.jit
+def _shift_history(history, taps, new, head, PART: tl.constexpr, L: tl.constexpr):
     _channels, places = _part(head, PART, L)
-    taps = tl.arange(0, L.padded_width)[:, None]
-    tl.store(history + (taps - 1) * L.history + places, window, (taps > 0) & (taps < L.width))
+    for tap in tl.static_range(L.width - 2):
+        tl.store(history + tap * L.history + places, taps[1][tap + 1])
+    tl.store(history + (L.width - 2) * L.history + places, new)
 
 
 @triton.jit(do_not_specialize=["first_record"])
@@ -106,60 +119,96 @@ def _decode(
     out, qkvz, gates, conv, rates, dt_bias, norm, matrices, histories, blocks, decodes,
     x_stride, gate_stride, block_words, first_record, eps, L: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    """Every load comes before the first reduction, since none can move across its barrier."""
     head, row = tl.program_id(0), tl.program_id(1)
-    real, source = tl.load(decodes + 4 * row) > 0, tl.load(decodes + 4 * row + 1)
+    real = tl.load(decodes + 4 * row) > 0
+    source, target = tl.load(decodes + 4 * row + 1), tl.load(decodes + 4 * row + 2)
     record, resumes = first_record + head, real & (source >= 0)
     matrix, history = _locate(matrices, histories, blocks, source, record, block_words, L)
+    saved, inputs = _locate(matrices, histories, blocks, target, record, block_words, L)
     columns = tl.arange(0, L.value_size)
     cells = tl.arange(0, L.key_size)[:, None] * L.value_size + columns[None, :]
     # An earlier step wrote the state, so it can load while the projection still runs.
     state = tl.load(matrix + cells, resumes, 0.0, eviction_policy="evict_first")
+    q_taps = _load_taps(conv, history, resumes, head, 0, L)
+    k_taps = _load_taps(conv, history, resumes, head, 1, L)
+    v_taps = _load_taps(conv, history, resumes, head, 2, L)
+    gain = tl.load(norm + columns).to(tl.float32)
     await_inputs(PDL)
     if not real:
         return
     x = qkvz + row * x_stride
-    q, q_window = _convolve_token(x, conv, history, resumes, head, 0, L)
-    k, k_window = _convolve_token(x, conv, history, resumes, head, 1, L)
-    v, v_window = _convolve_token(x, conv, history, resumes, head, 2, L)
-    beta, decay = _gates(gates + row * gate_stride, rates, dt_bias, head, real, L)
+    new_q, new_k = tl.load(x + _part(head, 0, L)[0]), tl.load(x + _part(head, 1, L)[0])
+    new_v = tl.load(x + _part(head, 2, L)[0])
     z = tl.load(x + L.channels + head * L.value_size + columns).to(tl.float32)
-    q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * L.key_size)
+    beta, decay = _gates(gates + row * gate_stride, rates, dt_bias, head, real, L)
+    q, k = _convolve_token(q_taps, new_q, L), _convolve_token(k_taps, new_k, L)
+    v, gain = _convolve_token(v_taps, new_v, L), gain * _silu(z)
+    tl.debug_barrier()  # the record is usually updated in place
+    _shift_history(inputs, q_taps, new_q, head, 0, L)
+    _shift_history(inputs, k_taps, new_k, head, 1, L)
+    _shift_history(inputs, v_taps, new_v, head, 2, L)
+
     k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
     state *= tl.exp(decay)
     state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
-    result = tl.sum(state * q[:, None], 0)
-    result *= tl.rsqrt(tl.sum(result * result) / L.value_size + eps) * tl.load(norm + columns)
-    tl.store(out + (row * L.heads + head) * L.value_size + columns, result * _silu(z))
-
-    target = tl.load(decodes + 4 * row + 2)
-    matrix, history = _locate(matrices, histories, blocks, target, record, block_words, L)
-    tl.debug_barrier()  # the record is usually updated in place
-    tl.store(matrix + cells, state, eviction_policy="evict_first")
-    _save_window(history, q_window, head, 0, L)
-    _save_window(history, k_window, head, 1, L)
-    _save_window(history, v_window, head, 2, L)
+    tl.store(saved + cells, state, eviction_policy="evict_first")
+    result = tl.sum(state * q[:, None], 0) * tl.rsqrt((tl.sum(q * q) + 1e-6) * L.key_size)
+    result *= tl.rsqrt(tl.sum(result * result) / L.value_size + eps) * gain
+    tl.store(out + (row * L.heads + head) * L.value_size + columns, result)
 
 
 @triton.jit
-def _convolve_chunk(
-    x, stride, count, before, conv, history, has_history, head, PART: tl.constexpr, L: tl.constexpr
+def _convolve_part(
+    mixed, x, stride, tokens, count, before, conv, history, has_history, head, PART: tl.constexpr,
+    L: tl.constexpr,
 ):  # fmt: skip
     """`x` is the chunk's first token, after `before` others of its sequence in this step."""
     channels, places = _part(head, PART, L)
-    tokens = tl.arange(0, L.chunk)[:, None]
-    total = tl.zeros((L.chunk, channels.shape[1]), tl.float32)
+    channels, places, real = channels[None, :], places[None, :], tokens < count
+    total = tl.zeros((tokens.shape[0], channels.shape[1]), tl.float32)
     for tap in tl.static_range(L.width):
         rows = tokens + (tap + 1 - L.width)
-        value = tl.load(x + rows * stride + channels, (tokens < count) & (rows + before >= 0), 0.0)
+        value = tl.load(x + rows * stride + channels, real & (rows + before >= 0), 0.0)
         total += value.to(tl.float32) * tl.load(conv + tap * L.channels + channels).to(tl.float32)
     if has_history & (before < L.width - 1):
         for tap in tl.static_range(L.width - 1):
             kept = tokens + before + tap
-            old = tl.load(
-                history + kept * L.history + places, (tokens < count) & (kept < L.width - 1), 0.0
-            )
+            old = tl.load(history + kept * L.history + places, real & (kept < L.width - 1), 0.0)
             total += old.to(tl.float32) * tl.load(conv + tap * L.channels + channels).to(tl.float32)
-    return _silu(total)
+    total = _silu(total)
+    if PART < 2:
+        total *= tl.rsqrt(
+            (tl.sum(total * total, 1, keep_dims=True) + 1e-6) * (1 if PART else L.key_size)
+        )
+    tl.store(mixed + tokens * L.channels + channels, total)
+
+
+@triton.jit(do_not_specialize=["first_record"])
+def _convolve(
+    mixed, qkvz, conv, matrices, histories, blocks, chunks, x_stride, block_words, first_record,
+    L: tl.constexpr, TOKENS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Fills `mixed` [chunks, chunk, channels] with unit queries, unit keys and values, or zeros."""
+    await_inputs(PDL)
+    head, entry = tl.program_id(0), chunks + 4 * tl.program_id(1)
+    row, count = tl.load(entry).to(tl.int64), tl.load(entry + 1)
+    before, source = tl.load(entry + 2), tl.load(entry + 3)
+    if count == 0:
+        return
+    _matrix, history = _locate(
+        matrices, histories, blocks, source, first_record + head, block_words, L
+    )
+    own, x = mixed + tl.program_id(1) * (L.chunk * L.channels), qkvz + row * x_stride
+    tokens = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    # The heads that share a key head divide its query and key between them.
+    SHARERS: tl.constexpr = L.heads // L.key_heads
+    for part in tl.static_range(2):
+        if (head + part) % SHARERS == 0:
+            _convolve_part(
+                own, x, x_stride, tokens, count, before, conv, history, source >= 0, head, part, L
+            )
+    _convolve_part(own, x, x_stride, tokens, count, before, conv, history, source >= 0, head, 2, L)
 
 
 @triton.jit
@@ -168,69 +217,49 @@ def _invert(lower, L: tl.constexpr):
     i, j = tl.arange(0, L.chunk)[:, None], tl.arange(0, L.chunk)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -lower, 0.0))
     for level in range(1, L.chunk_bits):
-        joining = tl.where((i ^ j) >> level == 1, lower, 0.0)
-        half = tl.dot(inverse, joining, input_precision=L.precision)
-        inverse -= tl.dot(half, inverse, input_precision=L.precision)
+        joining = tl.where((i ^ j) >> level == 1, lower, 0.0).to(L.solve_type)
+        rounded = inverse.to(L.solve_type)
+        half = tl.dot(rounded, joining, input_precision="ieee")
+        inverse = tl.dot((-half).to(L.solve_type), rounded, inverse, input_precision="ieee")
     return inverse
 
 
 @triton.jit
-def _chunk_cells(index, WIDTH: tl.constexpr, L: tl.constexpr):
-    """Where chunk and head number `index` has its [chunk, WIDTH] in a scratch tensor."""
-    rows = index.to(tl.int64) * L.chunk + tl.arange(0, L.chunk)[:, None]
-    return rows * WIDTH + tl.arange(0, WIDTH)[None, :]
+def _load_mixed(mixed, chunk, head, PART: tl.constexpr, L: tl.constexpr):
+    rows = chunk * L.chunk + tl.arange(0, L.chunk)
+    return tl.load(mixed + rows[:, None] * L.channels + _part(head, PART, L)[0][None, :])
 
 
-@triton.jit(do_not_specialize=["first_record"])
-def _prepare(
-    queries, keys, reads, writes, scores, fades, qkvz, gates, conv, rates, dt_bias, matrices,
-    histories, blocks, chunks, x_stride, gate_stride, block_words, first_record, L: tl.constexpr,
+@triton.jit
+def _solve(
+    solves, scores, fades, mixed, gates, rates, dt_bias, chunks, gate_stride, L: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    """With S the state before the chunk, its updates are U = writes - reads @ S, its outputs
-    queries @ S + scores @ U, and the state after it is fade * S + keys.T @ U.
+    """With S the state before a chunk, and each token's decay since then in fades[0], the updates
+    are U = solves @ (v - fades[0] * k @ S), and the outputs fades[0] * q @ S + scores @ U. fades[1]
+    is the decay from each token to the chunk's end.
     """
     await_inputs(PDL)
-    head, entry = tl.program_id(0), chunks + 4 * tl.program_id(1)
-    row, count = tl.load(entry).to(tl.int64), tl.load(entry + 1)
+    head, chunk = tl.program_id(0), tl.program_id(1)
+    row, count = tl.load(chunks + 4 * chunk).to(tl.int64), tl.load(chunks + 4 * chunk + 1)
     if count == 0:
         return
-    before, source, index = (
-        tl.load(entry + 2),
-        tl.load(entry + 3),
-        tl.program_id(1) * L.heads + head,
-    )
-    _matrix, history = _locate(
-        matrices, histories, blocks, source, first_record + head, block_words, L
-    )
-    x, tokens = qkvz + row * x_stride, tl.arange(0, L.chunk)
-    dtype: tl.constexpr = qkvz.dtype.element_ty
+    q, k = _load_mixed(mixed, chunk, head, 0, L), _load_mixed(mixed, chunk, head, 1, L)
+    tokens, index = tl.arange(0, L.chunk), chunk * L.heads + head
     beta, decay = _gates(
         gates + (row + tokens) * gate_stride, rates, dt_bias, head, tokens < count, L
     )
-    since_start, whole = tl.cumsum(decay, 0), tl.sum(decay)
-    tl.store(fades + index, tl.exp(whole))
+    since_start = tl.cumsum(decay, 0)
+    tl.store(fades + 2 * index * L.chunk + tokens, tl.exp(since_start))
+    tl.store(fades + (2 * index + 1) * L.chunk + tokens, tl.exp(tl.min(since_start) - since_start))
     i, j = tokens[:, None], tokens[None, :]
     between = tl.exp(tl.minimum(since_start[:, None] - since_start[None, :], 0.0))
-    key_cells = _chunk_cells(index, L.key_size, L)
-
-    k = _convolve_chunk(x, x_stride, count, before, conv, history, source >= 0, head, 1, L)
-    k *= tl.rsqrt(tl.sum(k * k, 1) + 1e-6)[:, None]
-    tl.store(keys + key_cells, k * tl.exp(tl.minimum(whole - since_start, 0.0))[:, None])
-    k = k.to(dtype)
-    q = _convolve_chunk(x, x_stride, count, before, conv, history, source >= 0, head, 0, L)
-    q *= tl.rsqrt((tl.sum(q * q, 1) + 1e-6) * L.key_size)[:, None]
-    tl.store(queries + key_cells, q * tl.exp(since_start)[:, None])
-    own = tl.dot(q.to(dtype), k.T, input_precision="ieee") * between
-    tl.store(scores + _chunk_cells(index, L.chunk, L), tl.where(i >= j, own, 0.0))
-
+    cells = (index * L.chunk + i) * L.chunk + j
+    tl.store(
+        scores + cells, tl.where(i >= j, tl.dot(q, k.T, input_precision="ieee") * between, 0.0)
+    )
     overlaps = tl.dot(k, k.T, input_precision="ieee") * between * beta[:, None]
-    solve = _invert(tl.where(i > j, overlaps, 0.0), L) * beta[None, :]
-    faded = (solve * tl.exp(since_start)[None, :]).to(dtype)
-    tl.store(reads + key_cells, tl.dot(faded, k, input_precision="ieee"))
-    v = _convolve_chunk(x, x_stride, count, before, conv, history, source >= 0, head, 2, L)
-    written = tl.dot(solve.to(dtype), v.to(dtype), input_precision="ieee")
-    tl.store(writes + _chunk_cells(index, L.value_size, L), written)
+    tl.store(solves + cells, _invert(tl.where(i > j, overlaps, 0.0), L) * beta[None, :])
 
 
 @triton.jit
@@ -240,7 +269,11 @@ def _save_history(
 ):  # fmt: skip
     """The last inputs before row `stop`. Those before the sequence's first row are in `history`."""
     channels, places = _part(head, PART, L)
-    taps = tl.arange(0, L.padded_width)[:, None]
+    channels, places, taps = (
+        channels[None, :],
+        places[None, :],
+        tl.arange(0, L.padded_width)[:, None],
+    )
     rows, real = stop - (L.width - 1) + taps, taps < L.width - 1
     new = tl.load(qkvz + rows.to(tl.int64) * stride + channels, real & (rows >= first_row), 0.0)
     kept = rows - first_row + (L.width - 1)
@@ -251,11 +284,14 @@ def _save_history(
 
 @triton.jit(do_not_specialize=["first_record"])
 def _scan(
-    out, queries, keys, reads, writes, scores, fades, qkvz, matrices, histories, blocks, sequences,
-    segments, x_stride, block_words, first_record, L: tl.constexpr, COLUMNS: tl.constexpr,
-    PDL: tl.constexpr,
+    out, solves, scores, fades, mixed, qkvz, matrices, histories, blocks, sequences, segments,
+    x_stride, block_words, first_record, L: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """One sequence, one head, and COLUMNS of its values, which evolve independently."""
+    """One sequence, one head, and COLUMNS of its values, which evolve independently.
+
+    All is transposed: each result is then the left factor of the next product, and stays in
+    registers.
+    """
     await_inputs(PDL)
     head, entry = tl.program_id(1), sequences + 4 * tl.program_id(2)
     first_segment, end, source = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
@@ -264,29 +300,31 @@ def _scan(
     record = first_record + head
     dtype: tl.constexpr = out.dtype.element_ty
     matrix, history = _locate(matrices, histories, blocks, source, record, block_words, L)
-    tokens = tl.arange(0, L.chunk)[:, None]
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    cells = tl.arange(0, L.key_size)[:, None] * L.value_size + columns
+    tokens = tl.arange(0, L.chunk)[None, :]
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    cells = tl.arange(0, L.key_size)[None, :] * L.value_size + columns
+    values = mixed + 2 * L.key_heads * L.key_size + head * L.value_size + columns
+    square = tokens * L.chunk + tl.arange(0, L.chunk)[:, None]
     state = tl.load(matrix + cells, source >= 0, 0.0)
     first_row = tl.load(segments + 4 * first_segment + 1)
     for segment in range(first_segment, end):
         first_chunk, start = tl.load(segments + 4 * segment), tl.load(segments + 4 * segment + 1)
         stop, target = tl.load(segments + 4 * segment + 2), tl.load(segments + 4 * segment + 3)
-        for chunk in range(tl.cdiv(stop - start, L.chunk)):
-            index = (first_chunk + chunk) * L.heads + head
-            key_cells, rounded = _chunk_cells(index, L.key_size, L), state.to(dtype)
-            updates = tl.load(
-                writes + (index.to(tl.int64) * L.chunk + tokens) * L.value_size + columns
-            )
-            updates = (
-                updates - tl.dot(tl.load(reads + key_cells), rounded, input_precision="ieee")
-            ).to(dtype)
-            state *= tl.load(fades + index)
-            state = tl.dot(tl.load(keys + key_cells).T, updates, state, input_precision="ieee")
-            result = tl.dot(tl.load(queries + key_cells), rounded, input_precision="ieee")
-            own = tl.load(scores + _chunk_cells(index, L.chunk, L))
-            result = tl.dot(own, updates, result, input_precision="ieee")
-            rows = (start + chunk * L.chunk + tokens).to(tl.int64)
+        for chunk in range(first_chunk, first_chunk + tl.cdiv(stop - start, L.chunk)):
+            index, rounded = chunk * L.heads + head, state.to(dtype)
+            q, k = _load_mixed(mixed, chunk, head, 0, L), _load_mixed(mixed, chunk, head, 1, L)
+            fade = fades + 2 * index * L.chunk
+            since_start, to_end = tl.load(fade + tokens), tl.load(fade + L.chunk + tokens)
+            errors = tl.load(values + (chunk * L.chunk + tokens) * L.channels).to(tl.float32)
+            errors -= tl.dot(rounded, k.T, input_precision="ieee") * since_start
+            solve = tl.load(solves + index * (L.chunk * L.chunk) + square)
+            updates = tl.dot(errors.to(dtype), solve, input_precision="ieee")
+            state *= tl.load(fade + L.chunk - 1)
+            state = tl.dot((updates * to_end).to(dtype), k, state, input_precision="ieee")
+            result = tl.dot(rounded, q.T, input_precision="ieee") * since_start
+            own = tl.load(scores + index * (L.chunk * L.chunk) + square)
+            result = tl.dot(updates.to(dtype), own, result, input_precision="ieee")
+            rows = (start + (chunk - first_chunk) * L.chunk + tokens).to(tl.int64)
             tl.store(out + (rows * L.heads + head) * L.value_size + columns, result, rows < stop)
         saved, inputs = _locate(matrices, histories, blocks, target, record, block_words, L)
         tl.store(saved + cells, state)
@@ -328,18 +366,21 @@ def deltanet(
             gates.stride(0), *place, weights.eps, layout, num_warps=_DECODE_WARPS, **launch,
         )  # fmt: skip
     if chunks := len(metadata.chunks):
-        widths = [weights.key_size] * 3 + [weights.value_size, CHUNK_TOKENS]
-        scratch = [qkvz.new_empty(chunks, heads, CHUNK_TOKENS, width) for width in widths]
-        scratch.append(qkvz.new_empty(chunks, heads, dtype=torch.float32))
-        _prepare[heads, chunks](
-            *scratch, qkvz, gates, *parameters, *state, metadata.chunks, x_stride, gates.stride(0),
-            *place, layout, num_warps=_PREPARE_WARPS if qkvz.itemsize == 2 else 16,
-            num_stages=1, **launch,
+        mixed = qkvz.new_empty(chunks, CHUNK_TOKENS, weights.conv.shape[1])
+        solves, scores = qkvz.new_empty(2, chunks, heads, CHUNK_TOKENS, CHUNK_TOKENS)
+        solved = solves, scores, qkvz.new_empty(chunks, heads, 2, CHUNK_TOKENS, dtype=torch.float32)
+        columns, warps, stages = _prefill_config(qkvz, weights.value_size)
+        _convolve[heads, chunks, CHUNK_TOKENS // _CONVOLVED_TOKENS](
+            mixed, qkvz, weights.conv, *state, metadata.chunks, x_stride, *place, layout,
+            _CONVOLVED_TOKENS, **launch,
         )  # fmt: skip
-        columns, warps, stages = _scan_config(qkvz, weights.value_size)
+        _solve[heads, chunks](
+            *solved, mixed, gates, weights.rates, weights.dt_bias, metadata.chunks, gates.stride(0),
+            layout, num_warps=warps, num_stages=1, **launch,
+        )  # fmt: skip
         _scan[weights.value_size // columns, heads, len(metadata.sequences)](
-            out, *scratch, qkvz, *state, metadata.sequences, metadata.segments, x_stride, *place,
-            layout, columns, num_warps=warps, num_stages=stages, **launch,
+            out, *solved, mixed, qkvz, *state, metadata.sequences, metadata.segments, x_stride,
+            *place, layout, columns, num_warps=warps, num_stages=stages, **launch,
         )  # fmt: skip
         _normalize[heads, chunks](
             out,
@@ -355,11 +396,11 @@ def deltanet(
     return out
 
 
-def _scan_config(x: Tensor, value_size: int) -> tuple[int, int, int]:
-    """A program's value columns, its warps, and its pipeline stages."""
+def _prefill_config(x: Tensor, value_size: int) -> tuple[int, int, int]:
+    """The value columns of one scan program, the warps of a product, and its pipeline stages."""
     if x.itemsize > 2 or not gpus.has_tensor_cores(x.device):
-        return 16, 8, 1
-    return min(32, value_size), 4, 2 if gpus.shared_bytes(x.device) >= 160 << 10 else 1
+        return 16, 16, 1
+    return min(64, value_size), 4, 3 if gpus.shared_bytes(x.device) >= 200 << 10 else 1
 
 
 def _layout(weights: DeltaNetWeights, cache: StateCache) -> _Layout:
@@ -376,5 +417,5 @@ def _layout(weights: DeltaNetWeights, cache: StateCache) -> _Layout:
         per_block=per_block,
         record_words=record_words,
         per_word=4 // cache.histories.itemsize,
-        precision="tf32" if cache.histories.itemsize == 2 else "ieee",
+        solve_type=tl.float16 if cache.histories.itemsize == 2 else tl.float32,
     )

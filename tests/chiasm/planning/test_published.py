@@ -15,7 +15,7 @@ from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.shapes import stored_shapes
 from chiasm.planning.memory import plan_memory, weight_bytes
 from chiasm.planning.sharding import split_decoder
-from chiasm_encoder.tower import Tower
+from chiasm_encoder.tower import load_tower
 from chiasm_kernels import Kernels
 from chiasm_llm.rank.model.loader import load_decoder
 from tests.support import configs, published
@@ -82,7 +82,7 @@ def test_parameter_count_and_shards(name, tmp_path):
 
     count(spec.decoder, 1, 0)
     if spec.vision:
-        Tower(spec.vision, spec.decoder.hidden, weights, Kernels())
+        load_tower(spec.vision, spec.decoder.hidden, weights, Kernels())
     assert weights.parameters + UNUSED.get(name, 0) == PARAMETERS[name]
 
     decoder = dataclasses.replace(spec.decoder, layers=1, max_positions=1)

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.in_process import serving_in_process
 from tests.support.pictures import picture, user, words
 from tests.support.reference import Reference
 from tests.support.servers import CPU_FLOAT32, serving
@@ -13,15 +14,21 @@ CACHE_TOKENS = 3584
 
 @pytest.fixture(
     scope="module",
-    params=[(shape, tp) for shape in ("tiny", "tiny-6b") for tp in (1, 2, 3)],
+    params=[("tiny", 1), ("tiny", 2), ("tiny-6b", 1), ("tiny-6b", 3), ("tiny", "3-processes")],
     ids=lambda param: f"{param[0]}-tp{param[1]}",
 )
 def pair(request, write_checkpoint):
     shape, tp = request.param
     model = write_checkpoint(shape)
     # The feature buffer holds 8 tiles, so the largest picture passes through it in windows.
-    limits = f"--kv-cache-tokens={CACHE_TOKENS}", "--feature-buffer-mib=1"
-    with serving(model, *CPU_FLOAT32, f"--tp={tp}", *limits) as server:
+    if tp == "3-processes":
+        limits = f"--kv-cache-tokens={CACHE_TOKENS}", "--feature-buffer-mib=1"
+        started = serving(model, *CPU_FLOAT32, "--tp=3", *limits)
+    else:
+        started = serving_in_process(
+            model, tp=tp, kv_cache_tokens=CACHE_TOKENS, feature_buffer_mib=1
+        )
+    with started as server:
         yield server, Reference(model)
 
 

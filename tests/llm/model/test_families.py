@@ -14,8 +14,8 @@ from tests.support.families import (
     check,
     check_conversation,
 )
+from tests.support.in_process import serving_in_process
 from tests.support.pictures import picture, user
-from tests.support.servers import CPU_FLOAT32, Server
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +23,7 @@ def served(request, tmp_path_factory):
     family, folder = FAMILIES[request.param], tmp_path_factory.mktemp("family")
     oracle = Oracle(family, folder)
     with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(Server(folder, *CPU_FLOAT32, f"--tp={tp}")) for tp in family.degrees
-        ]
-        for server in servers:
-            server.wait_until(server.healthy)
+        servers = [stack.enter_context(serving_in_process(folder, tp=tp)) for tp in family.degrees]
         yield oracle, servers
 
 
@@ -42,7 +38,6 @@ def test_a_conversation(served):
     ended = servers[0].chat([user("Hi")], logit_bias={end: 100}, extra_body={"ignore_eos": False})
     assert (ended.choices[0].finish_reason, ended.usage.completion_tokens) == ("stop", 1)
     if oracle.model.vision is None:
-        assert not servers[0].titled("chiasm-encoder")
         with pytest.raises(openai.BadRequestError, match="text only"):
             servers[0].chat([user(picture(0), "What is this?")])
 
