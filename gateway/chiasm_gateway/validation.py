@@ -53,6 +53,12 @@ class Fields(BaseModel):
                     yield from item._unknown_fields(f"{prefix}{name}[].")
 
 
+class FrozenFields(Fields):
+    """Fields that serve as another object's default. pydantic would copy any others each time."""
+
+    model_config = ConfigDict(frozen=True)
+
+
 # The fields of a request that had no effect, by path. An unknown one comes with the class that
 # lacks it, and one that does not apply to the model with None.
 Ignored = dict[str, type[Fields] | None]

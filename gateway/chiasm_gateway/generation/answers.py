@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 
 import msgspec
 
@@ -169,8 +169,14 @@ class _AnswerReader:
     def read(self, tokens: list[Token]) -> Delta:
         """The delta leaves out any tokens after a stop string or the thinking's budget."""
         delta = Delta("", tokens, tokens[-1].finish_reason, index=self._index)
-        for count, (token, text) in enumerate(self._texts(tokens), 1):
-            stopped = self._detokenizer.stopped
+        job, detokenizer = self._job, self._detokenizer
+        for count, token in enumerate(tokens, 1):
+            is_stop = token.finish_reason == "stop" and not job.keep_stop
+            data = b"" if is_stop or token.id in job.hidden_ids else self._bytes_of(token.id)
+            text = detokenizer.push(data, last=token.finish_reason is not None)
+            if self._drop_space and text:
+                text, self._drop_space = text.removeprefix(" "), False
+            stopped = detokenizer.stopped
             if self._reasoning:
                 last = bool(stopped or token.finish_reason)
                 text = self._read_reasoning(self._reasoning, delta, token, text, last)
@@ -186,23 +192,13 @@ class _AnswerReader:
         return delta
 
     def close_thinking(self, delta: Delta, closing_ids: list[int]) -> None:
-        """Adds the tokens that close the thinking. The model did not choose them: they are sure."""
+        """Adds the tokens that close the thinking. They are forced, so their probability is 1."""
         assert self._reasoning
         rest = self._detokenizer.flush()
         delta.reasoning += self._reasoning.close() + rest
         logprobs = None if self._job.sampling.top_logprobs is None else Logprobs(0.0, [], [])
         delta.tokens += [Token(token_id, logprobs=logprobs) for token_id in closing_ids]
         self._reasoning, self.over_budget = None, False
-
-    def _texts(self, tokens: list[Token]) -> Iterator[tuple[Token, str]]:
-        job = self._job
-        for token in tokens:
-            is_stop = token.finish_reason == "stop" and not job.keep_stop
-            data = b"" if is_stop or token.id in job.hidden_ids else self._bytes_of(token.id)
-            text = self._detokenizer.push(data, last=token.finish_reason is not None)
-            if self._drop_space and text:
-                text, self._drop_space = text.removeprefix(" "), False
-            yield token, text
 
     def _read_reasoning(
         self, parser: ReasoningParser, delta: Delta, token: Token, text: str, last: bool

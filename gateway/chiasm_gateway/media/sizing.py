@@ -9,7 +9,7 @@ from pydantic import Field
 from chiasm.core.errors import invalid
 from chiasm.core.generation import ImageLimits
 from chiasm.core.limits import MAX_TILES
-from chiasm_gateway.validation import Fields
+from chiasm_gateway.validation import Fields, FrozenFields
 
 MaxTiles = Annotated[int, Field(ge=1, le=MAX_TILES)]
 Pixels = Annotated[int, Field(ge=1, lt=2**32)]
@@ -43,14 +43,14 @@ class ImagePart:
     sizing: Sequence[SizeSetting] = ()
 
 
-class PixelRange(Fields):
+class PixelRange(FrozenFields):
     """The pixel limits as transformers' Qwen processors name them. Both are areas."""
 
     shortest_edge: Pixels | None = None
     longest_edge: Pixels | None = None
 
 
-class ProcessorOptions(Fields):
+class ProcessorOptions(FrozenFields):
     """`mm_processor_kwargs`: the names by which the models' own processors know these settings."""
 
     max_dynamic_patch: MaxTiles | None = Field(

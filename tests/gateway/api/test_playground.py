@@ -113,7 +113,15 @@ def test_a_key_is_asked_for(page, server, tiny):
         expect(page.locator("footer")).to_contain_text("Answer: 8 tokens")
 
 
+def test_thinking_is_shown_apart_and_as_text(page, scripted):
+    scripted.llm.say(f"{MARKUP}</think>\n\nYes.")
+    page.goto(scripted.url)
+    say(page, "Hi", max_tokens=99)
+    expect(page.locator(".assistant p")).to_have_text("Yes.")
+    expect(page.locator("main details")).to_have_text(f"Thinking{MARKUP}")
+
+
 def test_docs(page):
     page.get_by_role("link", name="API").click()
     expect(page.get_by_role("row", name="POST /v1/chat/completions")).to_contain_text("ChatRequest")
-    expect(page.get_by_role("row", name="min_p").first).to_contain_text("number (≥ 0, ≤ 1)")
+    expect(page.get_by_role("row", name="min_p number").first).to_contain_text("number (≥ 0, ≤ 1)")

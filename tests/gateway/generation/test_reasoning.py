@@ -158,6 +158,10 @@ def test_on_the_real_engine_with_tags_of_several_tokens(server, tiny, reference,
     with gateway_in_process(tiny, server.address("llm"), **options) as gateway:
         free = reply_to(gateway, question, max_tokens=10, response_format=AS_JSON)
         reply = reply_to(gateway, question, thinking_token_budget=10, response_format=AS_JSON, n=2)
+        tools = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
+        forced = {"tools": tools, "tool_choice": tools[0], "thinking_token_budget": 2}
+        (call,) = reply_to(gateway, question, **forced).choices[0].message.tool_calls
+    jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
     for choice in reply.choices:
         assert choice.token_ids[:10] == free.choices[0].token_ids
         assert spelled(reference, choice.token_ids[10:]).startswith("</think>\n\n{")

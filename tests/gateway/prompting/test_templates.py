@@ -107,7 +107,7 @@ def reference_ids(processor, source, messages, fields):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_qwens_own_templates_token_for_token(real, name):
     folder, processor = real
-    file = configs.shared(f"models/qwen/{name}.jinja")
+    file = configs.shared(f"qwen/{name}.jinja")
     model = served(folder, chat_template=str(file))
     for messages, fields in CASES:
         if "tools" not in fields or name != "qwen2_5_vl":
@@ -120,13 +120,13 @@ def test_qwens_own_templates_token_for_token(real, name):
 
 
 def test_an_effort_becomes_the_nearest_that_the_template_takes(qwen_folder):
-    model = served(qwen_folder, chat_template=str(configs.shared("models/qwen/qwen3_8.jinja")))
+    model = served(qwen_folder, chat_template=str(configs.shared("qwen/qwen3_8.jinja")))
     for effort, expected in [("minimal", "set to low"), ("high", "set to xhigh"), ("max", "xhigh")]:
         assert expected in text_for(model, [user("Hi")], reasoning_effort=effort)
 
 
 def test_cache_points_are_where_the_next_prompts_part(qwen_folder):
-    model = served(qwen_folder, chat_template=str(configs.shared("models/qwen/qwen3_6.jinja")))
+    model = served(qwen_folder, chat_template=str(configs.shared("qwen/qwen3_6.jinja")))
     (first,) = job_for(model, CHAT[:2]).prompts
     system, last = first.cache_points
     assert model.tokenizer.decode(first.ids[:system]) == "<|im_start|>system\nBe brief.<|im_end|>"

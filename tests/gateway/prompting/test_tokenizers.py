@@ -278,3 +278,12 @@ def test_templates_that_cannot_be_used(tmp_path):
     ]:
         with pytest.raises(FatalError, match=f"{message}.* one of Hermes-2"):
             template_of(tmp_path, choice)
+
+
+def test_phi3_visions_numbered_tags_place_its_pictures(tmp_path):
+    vocabularies.phi3_json(tmp_path)
+    published.write_json(tmp_path / "config.json", configs.published("Phi-3-vision-128k-instruct"))
+    other = ImagePart(file_of(picture(1, 90, 30)))
+    tagged = Message("user", ["<|image_2|>\n<|image_1|>\nHi", PICTURE, other])
+    expected = prompt_of(tmp_path, [Message("user", [other, PICTURE, "Hi"])])
+    assert prompt_of(tmp_path, [tagged]) == expected

@@ -14,7 +14,7 @@ from chiasm_gateway.prompting.conversation import (
     OutputFormat,
     RegexFormat,
 )
-from chiasm_gateway.validation import Checked, Fields, Json, checked, json_object, without_nulls
+from chiasm_gateway.validation import Checked, Fields, FrozenFields, Json, checked, json_object, without_nulls
 
 # Fields of other servers that are not supported, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -57,7 +57,7 @@ class JsonSchema(Fields):
     strict: bool = Field(default=False, description="Refuse keywords that cannot be enforced.")
 
 
-class ResponseFormat(Tagged):
+class ResponseFormat(Tagged, FrozenFields):
     """What the answer must follow."""
 
     type: Literal["text", "json_object", "json_schema", "regex_schema"]
@@ -72,7 +72,7 @@ class ResponseFormat(Tagged):
         return RegexFormat(self.regex_schema or "") if self.type == "regex_schema" else None
 
 
-class StructuredOutputs(Fields):
+class StructuredOutputs(FrozenFields):
     """vLLM's form of `response_format`. Set one of its fields."""
 
     json_: Any = Field(default=None, alias="json", description="A JSON schema, or its text.")
@@ -82,7 +82,7 @@ class StructuredOutputs(Fields):
     grammar: str | None = Field(default=None, description="In Lark's or GBNF's syntax.")
 
 
-class StreamOptions(Fields):
+class StreamOptions(FrozenFields):
     """What a stream holds besides the answer."""
 
     include_usage: bool = False

@@ -62,7 +62,7 @@ async function attach(files) {
   }
 }
 
-function drawGrids(grids = []) {
+function drawGrids({ image_grids: grids = [], image_sizes: sizes }) {
   byId("turns").querySelectorAll("figure").forEach((figure, index) => {
     if (!grids[index]) return;
     const { columns, rows } = grids[index];
@@ -71,7 +71,9 @@ function drawGrids(grids = []) {
     grid.style.gridTemplateColumns = `repeat(${columns}, 1fr)`;
     figure.querySelectorAll(".grid, figcaption").forEach((old) => old.remove());
     figure.firstChild.append(grid);
-    figure.append(element("figcaption", {}, `${columns} × ${rows} tiles`));
+    const { width, height } = sizes[index];
+    const caption = cells.length > 1 ? `${columns} × ${rows} tiles` : `${width} × ${height} pixels`;
+    figure.append(element("figcaption", {}, caption));
   });
 }
 
@@ -87,7 +89,7 @@ function facts(usage, timing, firstMs, restMs) {
   ];
 }
 
-async function streamAnswer(messages, text, note, signal) {
+async function streamAnswer(messages, thinking, text, note, signal) {
   const fields = [...new FormData(byId("composer"))].filter(([, value]) => value !== "");
   const settings = Object.fromEntries(fields.map(([name, value]) => [name, Number(value)]));
   const body = JSON.stringify({ messages, stream: true, stream_options: { include_usage: true }, ...settings });
@@ -97,12 +99,16 @@ async function streamAnswer(messages, text, note, signal) {
   const turns = byId("turns");
   for await (const { choices: [choice], usage } of events(response)) {
     const following = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 60;
+    if (choice?.delta.reasoning_content) {
+      thinking.hidden = false;
+      thinking.append(choice.delta.reasoning_content);
+    }
     text.append(choice?.delta.content ?? "");
     if (choice?.finish_reason === "length") note("Cut off at the token limit");
     if (usage) {
       const timing = response.headers.get("Server-Timing") ?? "";
       facts(usage, timing, first - began, performance.now() - first).forEach(note);
-      drawGrids(usage.prompt_tokens_details.image_grids);
+      drawGrids(usage.prompt_tokens_details);
     }
     if (following) turns.scrollTop = turns.scrollHeight;
   }
@@ -115,10 +121,11 @@ async function send() {
   const message = { role: "user", content: [...content, { type: "text", text: question }] };
   const figures = pictures.map(({ figure }) => figure);
   const [text, footer] = [element("p"), element("footer")];
+  const thinking = element("details", { hidden: true, open: true }, element("summary", {}, "Thinking"));
   const note = (fact) => footer.append(element("span", {}, fact));
   const shown = [
     element("article", { className: "user" }, element("div", { className: "pictures" }, ...figures), element("p", {}, question)),
-    element("article", { className: "assistant" }, text, footer),
+    element("article", { className: "assistant" }, thinking, text, footer),
   ];
   byId("turns").append(...shown);
   shown[1].scrollIntoView();
@@ -126,11 +133,11 @@ async function send() {
   attached = [];
   setRunning(new AbortController());
   try {
-    await streamAnswer([...chat, message], text, note, running.signal);
+    await streamAnswer([...chat, message], thinking, text, note, running.signal);
   } catch (error) {
     if (error.name === "AbortError") {
       note("Stopped");
-    } else if (text.textContent) {
+    } else if (text.textContent || !thinking.hidden) {
       footer.before(element("p", { className: "error" }, error.message));
     } else {
       // Nothing was answered, so the message goes back to be mended.
