@@ -73,18 +73,18 @@ def test_the_end_of_turn_token_stops_an_answer_unless_ignored(server):
     assert "<|im_end|>" not in reply.choices[0].message.content
 
 
-def test_a_seed_fixes_the_draws_whatever_else_is_in_the_batch(server):
-    def draw(seed):
+def test_a_seed_fixes_the_sampling_whatever_else_is_in_the_batch(server):
+    def sample(seed):
         return tokens_of(server.chat(QUESTION, temperature=1, top_p=0.9, seed=seed, max_tokens=16))
 
-    alone = draw(0)
+    alone = sample(0)
     with ThreadPoolExecutor(6) as pool:
-        again, *others = pool.map(draw, [0, 1, 2, None, None, 2**63])
+        again, *others = pool.map(sample, [0, 1, 2, None, None, 2**63])
     assert again == alone
     assert len({tuple(tokens) for tokens in [alone, *others]}) == 6
 
 
-def test_top_k_limits_the_draws(server):
+def test_top_k_limits_the_sampling(server):
     reply = server.chat(QUESTION, temperature=2, max_tokens=40, extra_body={"top_k": 3})
     entries = reply.choices[0].logprobs.content
     ranks = [[top.bytes for top in e.top_logprobs].index(e.bytes) for e in entries]

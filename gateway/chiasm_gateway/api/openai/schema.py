@@ -14,7 +14,15 @@ from chiasm_gateway.prompting.conversation import (
     OutputFormat,
     RegexFormat,
 )
-from chiasm_gateway.validation import Checked, Fields, FrozenFields, Json, checked, json_object, without_nulls
+from chiasm_gateway.validation import (
+    Checked,
+    Fields,
+    FrozenFields,
+    Json,
+    checked,
+    json_object,
+    without_nulls,
+)
 
 # Fields of other servers that are not supported, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
