@@ -30,7 +30,7 @@ CASES = {
         (QUEUE, {"stage": "queue", "le": "20.0"}, "0+100x70", "0+100x70"),
         (QUEUE, {"stage": "queue", "le": "+Inf"}, "0+100x70", "0+100x70"),
     ],
-    "ChiasmEncodersBehind": [("chiasm_encoder_tiles_waiting", {}, "100x70", "10x68 500x1")],
+    "ChiasmEncodersBehind": [("chiasm_encoder_tiles_waiting", {}, "3x70", "0x60 500x10")],
     "ChiasmPreempting": [("chiasm_llm_preemptions_total", {}, "0+30x70", "0+1x70")],
     "ChiasmRestarting": [("process_start_time_seconds", {}, "1x50 2x5 3x5 4x7", "1x60 2x10")],
     "ChiasmReplicaDown": [

@@ -47,11 +47,12 @@ groups:
         annotations:
           summary: One request in twenty waits over 10 s in the queue. Add LLM replicas.
 
-      # An LLM replica asks for about four photos at a time, so no more than that can wait.
+      # An LLM replica asks for only a few pictures at a time, so the sign is a queue that never
+      # empties, rather than a long one.
       - alert: ChiasmEncodersBehind
         expr: >-
           avg by (namespace, app_kubernetes_io_instance)
-          (avg_over_time(chiasm_encoder_tiles_waiting{$scope}[5m])) > 24
+          (min_over_time(chiasm_encoder_tiles_waiting{$scope}[5m])) >= 1
         for: 10m
         labels: {severity: warning}
         annotations:
