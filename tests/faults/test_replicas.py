@@ -195,6 +195,7 @@ def test_a_stream_survives_its_replica(cluster, number):
 
 def test_text_outlives_the_encoders_and_a_stream_ends_with_the_last_replica(started, reference):
     gateway = started.gateway
+    gateway.wait_until(gateway.healthy)
     for encoder in started.encoders:
         encoder.kill()
     status, code, message = error_of(lambda: gateway.chat([started.new_picture()]))
