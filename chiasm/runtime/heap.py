@@ -26,7 +26,3 @@ def freeze() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(*_GC_THRESHOLDS)
-
-
-def reserve(size_bytes: int) -> None:
-    """Does nothing, and goes with its last caller."""

@@ -107,6 +107,7 @@ encoder:
     enabled: false
     minReplicas: 1
     maxReplicas: 8
+    # For a Qwen model, whose pictures each count as one tile, use 2.
     tilesWaiting: 16
     behavior:
       scaleDown: {stabilizationWindowSeconds: 600}
