@@ -40,7 +40,7 @@ def llm(
     ] = 0,
 ) -> None:
     """Run one replica of the language model with its ranks, or one node of it."""
-    set_up_process("chiasm-llm", common, one_heap=True)
+    set_up_process("chiasm-llm", common)
     from chiasm_llm.service import Encoders, LlmSettings, serve  # --help need not wait for these
 
     sources = Encoders(encoder, wait_for_encoder, encoders, encoder_options)

@@ -12,14 +12,12 @@ import numpy as np
 from chiasm.core.errors import ChiasmError, Code
 from chiasm.models.checkpoint import Identity
 from chiasm.observe.origin import onward_headers
-from chiasm.transport import codec, splicing
+from chiasm.transport import codec
 from chiasm.transport.replicas import PROBE_TIMEOUT_S, Replica, Replicas
 from chiasm.transport.tls import Tls
 from chiasm.v1 import encoder_pb2, encoder_pb2_grpc
 from chiasm_llm.front.intake import CheckedImage
 from chiasm_llm.front.timeline import Timeline
-
-_ENCODE = "/chiasm.v1.EncoderService/Encode"
 
 
 @dataclass(frozen=True)
@@ -65,24 +63,22 @@ class EncoderClient:
             replica = self.replicas.choose(image.digest, tried)
             tried.append(replica)
             request = encoder_pb2.EncodeRequest(
+                image=image.image.data,
                 **msgspec.structs.asdict(image.image.limits),
                 cache_salt=image.cache_salt.encode(),
                 row_start=row,
                 row_stop=wanted.stop,
             )
-            encode: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
-            encode = replica.channel.unary_stream(_ENCODE)
-            call = encode(
-                splicing.write_request(request, image.image.data),
+            call = encoder_pb2_grpc.EncoderServiceStub(replica.channel).Encode(
+                request,
                 timeout=deadline - time.monotonic(),
                 metadata=tuple(onward_headers().items()),
             )
             try:
                 with replica.loaded():
                     async with replica.while_responsive():
-                        async for raw in call:
-                            response, data = splicing.read_response(raw)
-                            rows = self._read(response, data, range(row, wanted.stop))
+                        async for response in call:
+                            rows = self._read(response, range(row, wanted.stop))
                             if row == wanted.start:
                                 timeline.encoder_took(response.decode_s, response.encode_s)
                             row += len(rows)
@@ -103,10 +99,9 @@ class EncoderClient:
             finally:
                 call.cancel()
 
-    def _read(
-        self, response: encoder_pb2.EncodeResponse, data: splicing.Buffer, missing: range
-    ) -> np.ndarray:
+    def _read(self, response: encoder_pb2.EncodeResponse, missing: range) -> np.ndarray:
         tensor = response.features
+        data = tensor.data  # each access copies it
         dtype = codec.FEATURE_TYPES.get(tensor.data_type)
         if (
             dtype is None
