@@ -54,7 +54,7 @@ class AttentionTables:
 
 def decode_wave(device: torch.device, kv_heads: int, head_size: int) -> int:
     """How many KV splits the device runs at once. Shared memory limits those of large heads."""
-    return max(1, gpus.multiprocessors(device) * (4 if head_size <= 128 else 2) // kv_heads)
+    return max(1, gpus.multiprocessors(device) * (4 if head_size <= 128 else 3) // kv_heads)
 
 
 def most_splits(decodes: int, wave: int) -> int:

@@ -160,8 +160,7 @@ def _decode(
 
 @triton.jit
 def _convolve_part(
-    mixed, x, stride, tokens, count, before, conv, history, has_history, head, PART: tl.constexpr,
-    L: tl.constexpr,
+    mixed, x, stride, tokens, count, before, conv, state, head, PART: tl.constexpr, L: tl.constexpr
 ):  # fmt: skip
     """`x` is the chunk's first token, after `before` others of its sequence in this step."""
     channels, places = _part(head, PART, L)
@@ -171,7 +170,10 @@ def _convolve_part(
         rows = tokens + (tap + 1 - L.width)
         value = tl.load(x + rows * stride + channels, real & (rows + before >= 0), 0.0)
         total += value.to(tl.float32) * tl.load(conv + tap * L.channels + channels).to(tl.float32)
-    if has_history & (before < L.width - 1):
+    matrices, histories, blocks, source, first_record, block_words = state
+    if (source >= 0) & (before < L.width - 1):
+        record = first_record + head
+        history = _locate(matrices, histories, blocks, source, record, block_words, L)[1]
         for tap in tl.static_range(L.width - 1):
             kept = tokens + before + tap
             old = tl.load(history + kept * L.history + places, real & (kept < L.width - 1), 0.0)
@@ -191,24 +193,23 @@ def _convolve(
 ):  # fmt: skip
     """Fills `mixed` [chunks, chunk, channels] with unit queries, unit keys and values, or zeros."""
     await_inputs(PDL)
-    head, entry = tl.program_id(0), chunks + 4 * tl.program_id(1)
+    group, entry = tl.program_id(0), chunks + 4 * tl.program_id(1)
     row, count = tl.load(entry).to(tl.int64), tl.load(entry + 1)
     before, source = tl.load(entry + 2), tl.load(entry + 3)
     if count == 0:
         return
-    _matrix, history = _locate(
-        matrices, histories, blocks, source, first_record + head, block_words, L
-    )
+    state = matrices, histories, blocks, source, first_record, block_words
     own, x = mixed + tl.program_id(1) * (L.chunk * L.channels), qkvz + row * x_stride
     tokens = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    # The heads that share a key head divide its query and key between them.
-    SHARERS: tl.constexpr = L.heads // L.key_heads
-    for part in tl.static_range(2):
-        if (head + part) % SHARERS == 0:
-            _convolve_part(
-                own, x, x_stride, tokens, count, before, conv, history, source >= 0, head, part, L
-            )
-    _convolve_part(own, x, x_stride, tokens, count, before, conv, history, source >= 0, head, 2, L)
+    # A key head's earlier inputs come from the record of its first value head.
+    sharer = group % L.key_heads * (L.heads // L.key_heads)
+    if group < L.key_heads:
+        _convolve_part(own, x, x_stride, tokens, count, before, conv, state, sharer, 0, L)
+    elif group < 2 * L.key_heads:
+        _convolve_part(own, x, x_stride, tokens, count, before, conv, state, sharer, 1, L)
+    else:
+        head = group - 2 * L.key_heads
+        _convolve_part(own, x, x_stride, tokens, count, before, conv, state, head, 2, L)
 
 
 @triton.jit
@@ -370,7 +371,7 @@ def deltanet(
         solves, scores = qkvz.new_empty(2, chunks, heads, CHUNK_TOKENS, CHUNK_TOKENS)
         solved = solves, scores, qkvz.new_empty(chunks, heads, 2, CHUNK_TOKENS, dtype=torch.float32)
         columns, warps, stages = _prefill_config(qkvz, weights.value_size)
-        _convolve[heads, chunks, CHUNK_TOKENS // _CONVOLVED_TOKENS](
+        _convolve[2 * weights.key_heads + heads, chunks, CHUNK_TOKENS // _CONVOLVED_TOKENS](
             mixed, qkvz, weights.conv, *state, metadata.chunks, x_stride, *place, layout,
             _CONVOLVED_TOKENS, **launch,
         )  # fmt: skip

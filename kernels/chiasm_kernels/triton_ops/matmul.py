@@ -54,7 +54,8 @@ def _matmul(
     out, x, x_scales, weights, scales, bias, routes, counts, tokens,
     OUT: tl.constexpr, IN: tl.constexpr, GROUPS: tl.constexpr, INT4: tl.constexpr,
     GATED: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, FAN_OUT: tl.constexpr,
-    ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
+    ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """ROWS of a matrix times TOKENS tokens or pairs. Result n reads row n // FAN_OUT of `x`."""
     await_inputs(PDL)
@@ -86,7 +87,8 @@ def _matmul(
     inputs, depths = x + (results // FAN_OUT).to(tl.int64)[None, :] * IN, tl.arange(0, DEPTH)
     PADDED_IN: tl.constexpr = (IN + DEPTH - 1) // DEPTH * DEPTH
     total = tl.zeros((ROWS, TOKENS), tl.float32)
-    for start in range(0, IN, DEPTH):
+    # Only a loop that names its stages prefetches the scales too.
+    for start in tl.range(0, IN, DEPTH, num_stages=STAGES):
         if INT4:
             words, groups = weights + rows * (PADDED_IN // 8), scales + rows * GROUPS
             total = _int4_step(total, inputs, words, groups, start, IN, PADDED_IN // GROUPS)
@@ -150,7 +152,7 @@ def matmul(
     _matmul[grid](
         out, x, x_scales, values, scales, bias, table, counts, tokens, out.shape[1], x.shape[1],
         0 if scales is None else scales.shape[-1], isinstance(weight, Int4Weight), gated, experts,
-        triton.next_power_of_2(experts), results // len(x), rows, block_tokens, depth,
+        triton.next_power_of_2(experts), results // len(x), rows, block_tokens, depth, stages,
         num_warps=warps, num_stages=stages, **pdl_arguments(x.device),
     )  # fmt: skip
     return out
@@ -167,14 +169,14 @@ def _config(x: Tensor, weight: Weight, results: int, experts: int) -> tuple[int,
     if x.itemsize > 2 or not gpus.has_tensor_cores(x.device):
         return 32, 16, 32 if isinstance(weight, Tensor) else GROUP, 4, 1
     tokens = min(max(triton.next_power_of_2(-(-results // experts)), 16), 128)
-    rows = 128 if tokens >= 64 else 64
+    is_plain, shared_bytes = isinstance(weight, Tensor), gpus.shared_bytes(x.device)
+    rows = 256 if is_plain and tokens >= 64 and shared_bytes >= 160 << 10 else 128
     # A product that memory bounds needs enough programs to keep every multiprocessor loading.
     blocks = max(min(results, experts), triton.cdiv(results, tokens))
-    while rows > 32 and blocks * triton.cdiv(weight.shape[-2], rows) < gpus.multiprocessors(
-        x.device
-    ):
+    waves = blocks * weight.shape[-2] / gpus.multiprocessors(x.device)
+    while rows > 32 and waves / rows < (2 if rows > 64 else 0.9):
         rows //= 2
-    depth = 64 if isinstance(weight, Tensor) and tokens >= 64 else GROUP
-    stage_bytes = depth * (tokens * x.itemsize + rows * (2 if isinstance(weight, Tensor) else 1))
-    stages = max(1, min(4, gpus.shared_bytes(x.device) * 3 // 4 // stage_bytes))
+    depth = 64 if is_plain and tokens >= 64 else GROUP
+    stage_bytes = depth * (tokens * x.itemsize + rows * (2 if is_plain else 1))
+    stages = max(1, min(6 if rows <= 64 else 3, shared_bytes * 3 // 4 // stage_bytes))
     return rows, tokens, depth, 8 if rows * tokens > 8192 else 4, stages

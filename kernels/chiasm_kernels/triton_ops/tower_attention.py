@@ -11,8 +11,6 @@ from chiasm_kernels.triton_ops.attention import softmax_scale
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 
 _QUERIES = 64
-# Under Triton 3.6 on Hopper, a product with only 16 value channels can read outside shared memory.
-_LEAST_VALUE_CHANNELS = 32
 
 
 @triton.jit
@@ -94,7 +92,7 @@ def _fold_keys(
     v = _load_rows(values + at, 0, MAIN, SIZE, inside)
     total = tl.dot(weights, v, total * fade[:, None], input_precision="ieee")
     if REST > 0:
-        v_rest = _load_rows(values + at, MAIN, total_rest.shape[1], SIZE, inside)
+        v_rest = _load_rows(values + at, MAIN, REST, SIZE, inside)
         total_rest = tl.dot(weights, v_rest, total_rest * fade[:, None], input_precision="ieee")
     return total, total_rest, mass, new_peak
 
@@ -103,7 +101,7 @@ def _fold_keys(
 def _varlen(
     out, queries, keys, values, table, stride, scale,
     HEADS: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    VALUE_REST: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Heads of 72 or 80 are multiplied as 64 + 16 channels, which wastes less than 128."""
     await_inputs(PDL)
@@ -119,7 +117,7 @@ def _varlen(
     q_rest, total_rest = q, tl.zeros((QUERIES, 1), tl.float32)
     if REST > 0:
         q_rest = _load_rows(queries + rows * stride + column, MAIN, REST, SIZE, inside)
-        total_rest = tl.zeros((QUERIES, VALUE_REST), tl.float32)
+        total_rest = tl.zeros((QUERIES, REST), tl.float32)
     mass, peak = tl.zeros((QUERIES,), tl.float32), tl.full((QUERIES,), -float("inf"), tl.float32)
     whole = start + (stop - start) // KEYS * KEYS
     for first in range(start, whole, KEYS):
@@ -127,15 +125,17 @@ def _varlen(
             total, total_rest, mass, peak, q, q_rest, keys + column, values + column, stride,
             first, stop, scale, SIZE, MAIN, REST, KEYS, False,
         )  # fmt: skip
-    if whole < stop:
+    # At most one turn. As an `if`, its operands would reuse one address in shared memory, and
+    # ptxas 12.8 would then give a product a stale descriptor.
+    for first in range(whole, stop, KEYS):
         total, total_rest, mass, peak = _fold_keys(
             total, total_rest, mass, peak, q, q_rest, keys + column, values + column, stride,
-            whole, stop, scale, SIZE, MAIN, REST, KEYS, True,
+            first, stop, scale, SIZE, MAIN, REST, KEYS, True,
         )  # fmt: skip
     target, channels = out + rows * (HEADS * SIZE) + column, tl.arange(0, MAIN)[None, :]
     tl.store(target + channels, total / mass[:, None], inside & (channels < SIZE))
     if REST > 0:
-        others = MAIN + tl.arange(0, VALUE_REST)[None, :]
+        others = MAIN + tl.arange(0, REST)[None, :]
         tl.store(target + others, total_rest / mass[:, None], inside & (others < SIZE))
 
 
@@ -147,7 +147,7 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
     out, (queries, keys, warps, stages) = q.new_zeros(tokens, heads * size), _varlen_config(q)
     _varlen[len(table), heads, VARLEN_BLOCK_TOKENS // queries](
         out, q, k, v, table, stride, softmax_scale(size), heads, size, main, rest,
-        max(rest, _LEAST_VALUE_CHANNELS), queries, keys, num_warps=warps, num_stages=stages,
+        queries, keys, num_warps=warps, num_stages=stages,
         **pdl_arguments(q.device),
     )  # fmt: skip
     return out
