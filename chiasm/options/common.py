@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from chiasm.options.adapters import check_adapters, read_adapters
 from chiasm.options.declaring import option, positive
 
 
@@ -34,6 +35,14 @@ class CommonOptions:
     revision: Annotated[
         str | None, option("General", "A hub model's branch, tag or commit. Default: main.")
     ] = None
+    lora_modules: Annotated[
+        str | None,
+        option(
+            "General",
+            "LoRA adapters to serve beside the model: NAME=PATH, joined by commas, or JSON.",
+            callback=check_adapters,
+        ),
+    ] = None
     log_level: Annotated[
         LogLevel, option("Monitoring", "The least severity to log.", case_sensitive=False)
     ] = LogLevel.INFO
@@ -61,3 +70,7 @@ class CommonOptions:
     mtls_ca: Annotated[
         str | None, option("Security", "The PEM authority that signs every service's certificate.")
     ] = None
+
+    def adapters(self) -> dict[str, str]:
+        """Each LoRA adapter's folder or hub id by its name, in the order given."""
+        return read_adapters(self.lora_modules)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from chiasm.core.errors import FatalError
+from chiasm.options.adapters import read_adapters
 from chiasm.options.declaring import as_argument, flag
 
 _REASONS = {
@@ -42,9 +43,8 @@ _REASONS = {
         speculative_num_draft_tokens speculative_dflash_block_size""",
 }
 IGNORED = {name: reason for reason, names in _REASONS.items() for name in names.split()}
-# To ignore these would serve another model than was asked for, or drop a guard.
+# To ignore these would drop a guard.
 REFUSED = {
-    "adapters": "Merge the adapter into the checkpoint",
     "allowed_media_domains": "A server's --no-image-urls refuses every URL",
 }
 _RENAMED = {
@@ -55,6 +55,7 @@ _RENAMED = {
     "dist_init_addr": "dist_addr",
 }
 _CONVERTED = (
+    "adapters",
     "log_level",
     "cache_max_entry_count",
     "num_gpu_blocks",
@@ -104,6 +105,9 @@ def translate(
         elif name == "num_gpu_blocks" or (name == "cache_max_entry_count" and value >= 1):
             if blocks := int(value):  # from 1 up, TurboMind counts blocks too
                 ours["kv_cache_tokens"] = blocks * block_tokens
+        elif name == "adapters":
+            if value:
+                ours["lora_modules"] = _adapters(value, spell(name))
         elif name == "hf_overrides":
             ours[name] = value if isinstance(value, str) else json.dumps(value)
         elif name == "reasoning_parser":  # its parsers for our models all read <think> tags
@@ -143,6 +147,17 @@ def serve_arguments(arguments: Sequence[str], warn: Callable[[str], None]) -> li
             "--server-name 0.0.0.0."
         )
     return [*rest, *(as_argument(name, value) for name, value in ours.items())]
+
+
+def _adapters(value: Any, spelled: str) -> str:
+    if isinstance(value, list) and len(value) == 1 and "=" not in value[0]:
+        value = {"default": value[0]}
+    elif isinstance(value, Mapping):  # whose values may be Paths
+        value = [{"name": name, "path": str(path)} for name, path in value.items()]
+    try:
+        return json.dumps(read_adapters(value))
+    except ValueError as error:
+        raise FatalError(f"{spelled} {error}.") from None
 
 
 def _finite(text: str) -> float:

@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from chiasm.options.adapters import read_adapters
+
 Options = dict[str, Any]
 
 _REASONS = {
@@ -49,8 +51,9 @@ _REASONS = {
     "Chiasm has no speculative decoding, which affects speed alone": """
         num_speculative_tokens spec_method spec_model spec_tokens speculative_config
         speculative_model""",
-    "it only matters with --lora-modules": """
-        enable_lora fully_sharded_loras lora_dtype max_cpu_loras max_lora_rank max_loras""",
+    "every adapter of --lora-modules is always loaded, whole and at its own rank": """
+        enable_lora enable_tower_connector_lora fully_sharded_loras lora_dtype max_cpu_loras
+        max_lora_rank max_loras""",
     "videos are not read": "media_io_kwargs video_pruning_rate",
     "HF_HUB_CACHE says where models are kept": "download_dir",
     "the token is read from HF_TOKEN": "hf_token",
@@ -70,7 +73,7 @@ IGNORED = {name: reason for reason, names in _REASONS.items() for name in names.
 
 # To ignore these would change answers, or drop a guard.
 _REMEDIES = {
-    "Merge the adapter into the checkpoint": "default_mm_loras lora_modules",
+    "Give the adapter to --lora-modules, and ask for it by name": "default_mm_loras",
     "Put those files in a copy of the checkpoint": "hf_config_path tokenizer tokenizer_revision",
     "Give that to --hf-overrides": "disable_sliding_window rope_scaling rope_theta",
     "--no-image-urls refuses every URL": "allowed_media_domains",
@@ -249,6 +252,7 @@ _CONVERTERS: dict[str, Callable[[Any, Mapping[str, Any]], Options]] = {
     "generation_config": _generation_defaults,
     "language_model_only": _limits,
     "limit_mm_per_prompt": _limits,
+    "lora_modules": lambda value, _: {"lora_modules": read_adapters(value)},
     "master_addr": _leader,
     "master_port": _leader,
     "max_model_len": lambda value, _: (

@@ -53,6 +53,13 @@ def parsed(line):
         ("M --allowed-local-media-path /a", {"allowed_image_folders": "/a"}, []),
         ("M --otlp-traces-endpoint grpc://a:1", {"otlp_endpoint": "http://a:1"}, []),
         ("M --num-gpu-blocks-override 10", {"kv_cache_tokens": 160}, []),
+        ("M --lora-modules a=/b c=/d=e", {"lora_modules": '{"a": "/b", "c": "/d=e"}'}, []),
+        (
+            "M --enable-lora --lora-modules "
+            """'{"name": "a", "path": "b", "base_model_name": "M"}'""",
+            {"lora_modules": '{"a": "b"}'},
+            ["--enable-lora"],
+        ),
         ("M --nnodes 2 --master-addr a", {"nnodes": 2, "dist_addr": "a:29501"}, []),
         ("M -O3 -cc.mode=1 --hf-token", {}, ["--optimization-level", "--compilation-config"]),
         (f"M --hf-overrides '{YARN}'", {"hf_overrides": YARN}, []),
@@ -114,7 +121,7 @@ def test_no_option_of_ours_is_ignored_or_refused_as_vllms():
 
 
 def test_every_problem_is_reported_at_once():
-    line = "M --lora-modules a=b c=d --tensor-paralel-size 2 --port 0 --runner pooling extra "
+    line = "M --lora-modules a=b a=d --tensor-paralel-size 2 --port 0 --runner pooling extra "
     with pytest.raises(FatalError) as caught:
         parsed(line + "--hf-overrides [] --max-model-len long --api-key a,b --max-num-seqs")
     heading, *problems = str(caught.value).splitlines()
@@ -125,7 +132,7 @@ def test_every_problem_is_reported_at_once():
             "Did you mean --tensor-parallel-size?",
             "'extra' is one word too many",
             "--max-num-seqs needs a value",
-            "--lora-modules is not supported. Merge",
+            "--lora-modules gives the name 'a' to two adapters",
             "--port has a bad value",
             "--runner can only be auto or generate",
             "must be a JSON object",

@@ -33,6 +33,8 @@ def translated(line):
         ("M --host h --enable-prefix-caching", "M --host h --prefix-caching", []),
         ("M --host h --cache-max-entry-count 100", "M --host h --kv-cache-tokens=6400", []),
         ("M --host h --reasoning-parser qwen-qwq", "M --host h --reasoning-parser=deepseek_r1", []),
+        ("M --host h --adapters p", 'M --host h --lora-modules={"default": "p"}', []),
+        ("M --host h --adapters a=p b=q", 'M --host h --lora-modules={"a": "p", "b": "q"}', []),
         ("M --host h --ssl", "M --host h --tls-cert=cert --tls-key=key", []),
     ],
 )
@@ -43,7 +45,7 @@ def test_the_command_line(theirs, ours, warned, monkeypatch):
     assert (line, [warning.split()[0] for warning in warnings]) == (ours, warned)
 
 
-@pytest.mark.parametrize("option", ["--adapters a=b", "--allowed-media-domains a.test", "--ssl"])
+@pytest.mark.parametrize("option", ["--adapters a b", "--allowed-media-domains a.test", "--ssl"])
 def test_what_cannot_be_ignored_is_refused(option, monkeypatch):
     monkeypatch.delenv("SSL_CERTFILE", raising=False)
     with pytest.raises(FatalError, match=option.split()[0]):
@@ -80,7 +82,7 @@ def test_mistakes_are_raised_before_anything_starts(tmp_path):
     with pytest.raises(ValueError, match="--tp"):
         chiasm.pipeline("M", PytorchEngineConfig(tp=0))
     with pytest.raises(ValueError, match="adapters"):
-        chiasm.pipeline("M", PytorchEngineConfig(adapters={"a": "b"}))
+        chiasm.pipeline("M", PytorchEngineConfig(adapters={"a": ""}))
     with pytest.raises(ValueError, match="eoh"):
         chiasm.pipeline("M", None, ChatTemplateConfig.from_json('{"user": null, "eoh": "<e>"}'))
     with pytest.raises(RuntimeError, match=r"no config\.json"):
