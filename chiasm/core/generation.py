@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "repetition"]
 FeatureType = Literal["float16", "float32"]
 
 
@@ -24,14 +24,25 @@ class Sampling(Struct, frozen=True):
     min_tokens: int = 0
     banned_sequences: list[list[int]] = []
     grammar: str = ""
+    allowed_token_ids: list[int] = []
+    logprob_token_ids: list[int] = []
+    prompt_logprobs: int | None = None
 
     def has_penalty(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
     def adjusts_logits(self) -> bool:
         """Whether it has a penalty, a bias or a forbidden token."""
-        forbids = self.min_tokens or self.banned_sequences
+        forbids = self.min_tokens or self.banned_sequences or self.allowed_token_ids
         return bool(self.has_penalty() or self.logit_bias or forbids)
+
+
+class RepetitionDetection(Struct, frozen=True):
+    """As `RepetitionDetection` in llm.proto."""
+
+    max_pattern_size: int = 0
+    min_pattern_size: int = 0
+    min_count: int = 0
 
 
 class Span(Struct, frozen=True, array_like=True):
@@ -78,6 +89,8 @@ class Generation(Struct, frozen=True):
     priority: int = 0
     cache_salt: str = ""
     cache_points: list[int] = []
+    adapter: str = ""
+    repetition_detection: RepetitionDetection = RepetitionDetection()
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -86,6 +99,7 @@ class Logprobs(Struct, frozen=True, array_like=True):
     logprob: float
     top_ids: list[int]
     top_logprobs: list[float]
+    rank: int = 0
 
 
 class Prefill(Struct, frozen=True, array_like=True):
@@ -110,3 +124,5 @@ class Token(Struct, frozen=True, array_like=True, gc=False):
     finish_reason: FinishReason | None = None
     logprobs: Logprobs | None = None
     prefill: Prefill | None = None
+    # With the first token, if asked for: one entry for each prompt position but the first.
+    prompt_logprobs: list[Logprobs] | None = None

@@ -25,6 +25,15 @@ class LlmOptions:
         float,
         option("LLM", "The KV cache's share of the memory that is left.", callback=share),
     ] = 0.8
+    gpu_memory_utilization: Annotated[
+        float | None,
+        option(
+            "LLM",
+            "Instead, the share of each GPU's whole memory for the model and its cache together.",
+            min=0.01,
+            max=1.0,
+        ),
+    ] = None
     kv_cache_tokens: Annotated[
         int | None,
         option("LLM", "An exact KV cache size instead, rounded up to 64 tokens.", min=1),

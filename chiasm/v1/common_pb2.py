@@ -24,23 +24,23 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x63hiasm/v1/common.proto\x12\tchiasm.v1\"]\n\x06Tensor\x12&\n\tdata_type\x18\x01 \x01(\x0e\x32\x13.chiasm.v1.DataType\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x03 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"B\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"<\n\x05\x45rror\x12\"\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x14.chiasm.v1.ErrorCode\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x83\x01\n\rModelIdentity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rconfig_digest\x18\x02 \x01(\t\x12\x16\n\x0eweights_digest\x18\x03 \x01(\t\x12\x1b\n\x13preprocessor_digest\x18\x04 \x01(\t\x12\x18\n\x10tokenizer_digest\x18\x05 \x01(\t*S\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x02*\x83\x03\n\tErrorCode\x12\x1a\n\x16\x45RROR_CODE_UNSPECIFIED\x10\x00\x12\x1e\n\x1a\x45RROR_CODE_INVALID_REQUEST\x10\x01\x12\x1c\n\x18\x45RROR_CODE_INVALID_IMAGE\x10\x02\x12&\n\"ERROR_CODE_CONTEXT_LENGTH_EXCEEDED\x10\x03\x12\x1e\n\x1a\x45RROR_CODE_INVALID_API_KEY\x10\x04\x12\x1e\n\x1a\x45RROR_CODE_MODEL_NOT_FOUND\x10\x05\x12 \n\x1c\x45RROR_CODE_REQUEST_TOO_LARGE\x10\x06\x12\x19\n\x15\x45RROR_CODE_OVERLOADED\x10\x07\x12\x1c\n\x18\x45RROR_CODE_NUMERIC_FAULT\x10\x08\x12\x1d\n\x19\x45RROR_CODE_INTERNAL_ERROR\x10\t\x12\"\n\x1e\x45RROR_CODE_BACKEND_UNAVAILABLE\x10\n\x12\x16\n\x12\x45RROR_CODE_TIMEOUT\x10\x0b\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x63hiasm/v1/common.proto\x12\tchiasm.v1\"]\n\x06Tensor\x12&\n\tdata_type\x18\x01 \x01(\x0e\x32\x13.chiasm.v1.DataType\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x03 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"P\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x12\x0c\n\x04rank\x18\x04 \x01(\r\"<\n\x05\x45rror\x12\"\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x14.chiasm.v1.ErrorCode\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x9c\x01\n\rModelIdentity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rconfig_digest\x18\x02 \x01(\t\x12\x16\n\x0eweights_digest\x18\x03 \x01(\t\x12\x1b\n\x13preprocessor_digest\x18\x04 \x01(\t\x12\x18\n\x10tokenizer_digest\x18\x05 \x01(\t\x12\x17\n\x0f\x61\x64\x61pters_digest\x18\x06 \x01(\t*S\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x02*\x83\x03\n\tErrorCode\x12\x1a\n\x16\x45RROR_CODE_UNSPECIFIED\x10\x00\x12\x1e\n\x1a\x45RROR_CODE_INVALID_REQUEST\x10\x01\x12\x1c\n\x18\x45RROR_CODE_INVALID_IMAGE\x10\x02\x12&\n\"ERROR_CODE_CONTEXT_LENGTH_EXCEEDED\x10\x03\x12\x1e\n\x1a\x45RROR_CODE_INVALID_API_KEY\x10\x04\x12\x1e\n\x1a\x45RROR_CODE_MODEL_NOT_FOUND\x10\x05\x12 \n\x1c\x45RROR_CODE_REQUEST_TOO_LARGE\x10\x06\x12\x19\n\x15\x45RROR_CODE_OVERLOADED\x10\x07\x12\x1c\n\x18\x45RROR_CODE_NUMERIC_FAULT\x10\x08\x12\x1d\n\x19\x45RROR_CODE_INTERNAL_ERROR\x10\t\x12\"\n\x1e\x45RROR_CODE_BACKEND_UNAVAILABLE\x10\n\x12\x16\n\x12\x45RROR_CODE_TIMEOUT\x10\x0b\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'chiasm.v1.common_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DATATYPE']._serialized_start=396
-  _globals['_DATATYPE']._serialized_end=479
-  _globals['_ERRORCODE']._serialized_start=482
-  _globals['_ERRORCODE']._serialized_end=869
+  _globals['_DATATYPE']._serialized_start=435
+  _globals['_DATATYPE']._serialized_end=518
+  _globals['_ERRORCODE']._serialized_start=521
+  _globals['_ERRORCODE']._serialized_end=908
   _globals['_TENSOR']._serialized_start=37
   _globals['_TENSOR']._serialized_end=130
   _globals['_LOGPROBS']._serialized_start=132
-  _globals['_LOGPROBS']._serialized_end=198
-  _globals['_ERROR']._serialized_start=200
-  _globals['_ERROR']._serialized_end=260
-  _globals['_MODELIDENTITY']._serialized_start=263
-  _globals['_MODELIDENTITY']._serialized_end=394
+  _globals['_LOGPROBS']._serialized_end=212
+  _globals['_ERROR']._serialized_start=214
+  _globals['_ERROR']._serialized_end=274
+  _globals['_MODELIDENTITY']._serialized_start=277
+  _globals['_MODELIDENTITY']._serialized_end=433
 # @@protoc_insertion_point(module_scope)
