@@ -54,6 +54,8 @@ class Identity:
     # These two are empty from an older release, which must keep serving during an upgrade.
     preprocessor_digest: str = ""
     tokenizer_digest: str = ""
+    # Empty without LoRA adapters.
+    adapters_digest: str = ""
 
     def conflict(self, other: "Identity") -> str | None:
         """Why a service that has loaded `other` cannot work with ours."""
@@ -65,6 +67,8 @@ class Identity:
             difference = "preprocessor settings"
         elif _differ(self.tokenizer_digest, other.tokenizer_digest):
             difference = "tokenizer files"
+        elif self.adapters_digest != other.adapters_digest:
+            return "has other LoRA adapters. Start every service with the same --lora-modules"
         else:
             return None
         return (
@@ -93,7 +97,7 @@ class Checkpoint:
         elif path.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise FatalError(f"{model} is not a folder. MODEL is a checkpoint folder or a hub id.")
         else:
-            checkpoint = cls(model, _download(model, _SMALL_FILES, revision))
+            checkpoint = cls(model, download(model, _SMALL_FILES, revision))
         checkpoint._refuse_adapter()
         if not (checkpoint.folder / "config.json").is_file():
             raise FatalError(f"{model} has no config.json, so it is not a model checkpoint.")
@@ -187,7 +191,7 @@ class Checkpoint:
                 blobs,
             )
         for files in self._weight_layouts():
-            _download(self.name, [file.name for file in files], revision=self.folder.name)
+            download(self.name, [file.name for file in files], revision=self.folder.name)
             if any(map(Path.is_file, files)):
                 return files
         return []
@@ -243,7 +247,8 @@ def _sample_digest(files: list[Path]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _download(repository: str, patterns: list[str], revision: str | None = None) -> Path:
+def download(repository: str, patterns: list[str], revision: str | None = None) -> Path:
+    """Fetches a hub repository's top-level files that match, and returns their folder."""
     import huggingface_hub  # slow to import, and a folder does not need it
 
     try:

@@ -42,7 +42,6 @@ _REASONS = {
     "--reasoning-parser alone turns that on": "enable_reasoning",
     "the KV cache is not quantized": "calculate_kv_scales kv_cache_dtype",
     "--kv-cache-tokens sets an exact size": "kv_cache_memory_bytes",
-    "--cache-max-entry-count sizes the KV cache": "gpu_memory_utilization",
     "weights and the KV cache stay on their device": """
         cpu_offload_gb kv_offloading_backend kv_offloading_size swap_space""",
     "experts and attention are split by --tp alone": """
