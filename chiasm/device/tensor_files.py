@@ -69,27 +69,29 @@ class TensorFiles:
         """Keeps one file mapped at a time, so that host memory stays near one shard."""
         if path != self._path:
             self._mapped = {}
-            self._path, self._mapped = path, self._map(path)
+            self._path, self._mapped = path, map_tensors(path, self._checkpoint)
         return self._mapped
 
-    def _map(self, path: Path) -> dict[str, Tensor]:
-        try:
-            if path.suffix == ".safetensors":
-                with safe_open(path, "pt") as file:
-                    return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            # Files from before torch 1.6 are not archives, and cannot be mapped.
-            content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        except pickle.UnpicklingError:
-            content = None
-        except Exception as error:  # the unpickler raises whatever its input leads it to
-            problem = f"({path.stat().st_size} bytes) is truncated or corrupt: {error}"
-            raise self._checkpoint.damaged(path, problem) from None
-        if not isinstance(content, dict) or not all(map(torch.is_tensor, content.values())):
-            raise FatalError(
-                f"{path} is corrupt, or holds something other than named tensors, which Chiasm "
-                "never unpickles."
-            )
-        return {name: tensor.detach() for name, tensor in content.items()}
+
+def map_tensors(path: Path, owner: Checkpoint) -> dict[str, Tensor]:
+    """The tensors of one of `owner`'s files, in the file's mapping."""
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        # Files from before torch 1.6 are not archives, and cannot be mapped.
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        content = None
+    except Exception as error:  # the unpickler raises whatever its input leads it to
+        problem = f"({path.stat().st_size} bytes) is truncated or corrupt: {error}"
+        raise owner.damaged(path, problem) from None
+    if not isinstance(content, dict) or not all(map(torch.is_tensor, content.values())):
+        raise FatalError(
+            f"{path} is corrupt, or holds something other than named tensors, which Chiasm "
+            "never unpickles."
+        )
+    return {name: tensor.detach() for name, tensor in content.items()}
 
 
 def _with_single_experts(

@@ -11,14 +11,17 @@ from chiasm_kernels.attention_metadata import (
     plan_varlen,
 )
 from chiasm_kernels.linear import Linear, make_linear
+from chiasm_kernels.lora import AdapterSelection, Lora
 from chiasm_kernels.probes import Probes
 from chiasm_kernels.selection import Kernels, select_kernels
 
 __all__ = [
     "BLOCK_TOKENS",
+    "AdapterSelection",
     "AttentionMetadata",
     "Kernels",
     "Linear",
+    "Lora",
     "Probes",
     "make_linear",
     "most_varlen_tiles",

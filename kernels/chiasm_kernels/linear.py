@@ -9,6 +9,7 @@ from torch import Tensor
 
 from chiasm_kernels import reference
 from chiasm_kernels.experts import ExpertWeights
+from chiasm_kernels.lora import Lora, LoraWeights
 from chiasm_kernels.probes import Operation, Probes, random_normal
 from chiasm_kernels.quantized import Fp8Weight, Int4Weight, Weight, tensors_of
 from chiasm_kernels.selection import Kernels
@@ -31,8 +32,12 @@ def make_linear(
     *,
     gated: bool = False,
     activation: str | None = None,
+    lora: Lora | None = None,
 ) -> Linear:
     """With `gated`, `weight` is a gate's rows and then an up projection's, joined by SwiGLU."""
+    if lora:
+        adapted = with_lora(kernels, make_linear(kernels, weight, bias), lora, gated=gated)
+        return (lambda x: reference.activate(adapted(x), activation)) if activation else adapted
     if isinstance(weight, Tensor):
         weight = kernels.prepack(weight)
         if activation:
@@ -47,6 +52,20 @@ def make_linear(
     small = _bind(kernels, "quantized_linear", weight, few, bias=bias, gated=gated)
     large = _bind(kernels, "w8a8_linear", weight, many, bias=bias, gated=gated)
     return lambda x: small(x) if len(x) <= few[-1] else large(x)
+
+
+def with_lora(kernels: Kernels, base: Linear, lora: Lora | None, *, gated: bool = False) -> Linear:
+    """Adds each row's adapter to a layer's result. With `gated`, SwiGLU follows."""
+    if lora is None:
+        return base
+    weights, selection = LoraWeights.of(lora.a, lora.b, lora.runs, gated=gated), lora.selection
+
+    def probe(operation: Operation, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        return Probes(device, dtype).run_lora(operation, weights, (1, 100, 520))
+
+    variant = (lora.a.shape, lora.b.shape, lora.runs, gated)
+    operation = kernels.for_weights("add_lora", variant, probe)
+    return lambda x: operation(x, base(x), weights, selection.ids)
 
 
 def make_gated_mlp(kernels: Kernels, gate_up: Weight, down: Weight) -> Linear:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from chiasm_kernels.attention_metadata import (
     plan_varlen,
 )
 from chiasm_kernels.experts import ExpertWeights
+from chiasm_kernels.lora import LoraWeights
 from chiasm_kernels.quantized import GROUP, Fp8Weight, Int4Weight
 from chiasm_kernels.recurrent import DeltaNetWeights, StateCache, plan_states
 from chiasm_kernels.reference.delta_net import load_state
@@ -134,6 +135,29 @@ class Probes:
             slots[1:][-1:] = -1
             added = self._normal(4, tokens, self.hidden) / 16 if shared else None
             results.append(operation(x, logits, weights, added, slots))
+        return results
+
+    def add_lora(self, operation: Operation) -> list[Tensor]:
+        a, b = self._normal(0, 5, 32, self.hidden), self._normal(0, 5, 16, 160)
+        joined = LoraWeights.of(a, b, ((0, 136, 1), (144, 160, 0)))
+        gated = LoraWeights.of(a, b, ((0, 80, 0), (80, 160, 1)), gated=True)
+        return self.run_lora(operation, joined, (1, 40)) + self.run_lora(operation, gated, (40,))
+
+    def run_lora(
+        self, operation: Operation, like: LoraWeights, batches: tuple[int, ...]
+    ) -> list[Tensor]:
+        """With random factors of the same sizes, since real ones may change too little to tell."""
+        (adapters, _, inputs), outputs = like.a.shape, like.b.shape[2]
+        a, b = self._normal(1, *like.a.shape) * inputs**-0.5, self._normal(2, *like.b.shape)
+        unchanged = torch.ones(outputs, dtype=torch.bool, device=self.device)
+        for start, stop, _ in like.runs:
+            unchanged[start:stop] = False
+        weights = replace(like, a=a, b=b.masked_fill(unchanged, 0) * like.rank**-0.5)
+        results = []
+        for tokens in batches:
+            ids = self._ints(*((adapters + row // 3) % (adapters + 1) for row in range(tokens)))
+            x, y = self._normal(3, tokens, inputs), self._normal(4, tokens, outputs)
+            results.append(operation(x, y, weights, ids))
         return results
 
     def deltanet(self, operation: Operation) -> list[Tensor]:

@@ -14,9 +14,10 @@ log = logging.getLogger(__name__)
 
 _PREPACKED = ("activated_linear", "gated_linear", "linear")
 # On a GPU these are compiled for each size of matrix, so they are checked as layers are made.
-_WITH_WEIGHTS = (*_PREPACKED, "experts", "logits", "quantized_linear", "w8a8_linear")
+_WITH_WEIGHTS = (*_PREPACKED, "add_lora", "experts", "logits", "quantized_linear", "w8a8_linear")
 # These reference ops read their tables on the host, which a CUDA graph cannot do.
 _READ_ON_HOST = {
+    "add_lora",
     "decode_attention",
     "deltanet",
     "experts",

@@ -9,6 +9,7 @@ from chiasm_kernels.reference.attention import (
     varlen_attention,
 )
 from chiasm_kernels.reference.delta_net import deltanet
+from chiasm_kernels.reference.lora import add_lora
 from chiasm_kernels.reference.mixture import experts
 from chiasm_kernels.reference.pointwise import add_norm, embed, sigmoid_mul, silu_mul
 from chiasm_kernels.reference.products import (
@@ -27,6 +28,7 @@ __all__ = [
     "FILTER_SUPPORT",
     "activate",
     "activated_linear",
+    "add_lora",
     "add_norm",
     "decode_attention",
     "deltanet",

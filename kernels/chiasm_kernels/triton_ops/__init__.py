@@ -6,6 +6,7 @@ Sizes that change between calls are never specialised on, so that nothing compil
 from chiasm_kernels.triton_ops.attention import decode_attention, prefill_attention
 from chiasm_kernels.triton_ops.delta_net import deltanet
 from chiasm_kernels.triton_ops.fp8 import w8a8_linear
+from chiasm_kernels.triton_ops.lora import add_lora
 from chiasm_kernels.triton_ops.matvec import activated_linear, gated_linear, linear, logits
 from chiasm_kernels.triton_ops.mixture import experts
 from chiasm_kernels.triton_ops.pointwise import add_norm, embed, sigmoid_mul, silu_mul
@@ -17,6 +18,7 @@ from chiasm_kernels.triton_ops.weight_only import quantized_linear
 
 __all__ = [
     "activated_linear",
+    "add_lora",
     "add_norm",
     "decode_attention",
     "deltanet",

@@ -42,6 +42,7 @@ class CheckedImage:
     grid: Grid | None
     # Its request's, for the encoder's cache.
     cache_salt: str = ""
+    adapter: str = ""
 
 
 @dataclass(frozen=True)

@@ -227,8 +227,8 @@ class _Stream:
         try:
             images = await upload.checked(self._intake)
             checked = self._intake.check(request.id, _generation(submit), images)
-            salted = [replace(image, cache_salt=submit.cache_salt) for image in images]
-            self._requests.start(request, checked, salted)
+            own = [replace(i, cache_salt=submit.cache_salt, adapter=submit.adapter) for i in images]
+            self._requests.start(request, checked, own)
         except ChiasmError as error:
             self._requests.fail(request, error)
         except Exception as error:
