@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from chiasm.core.media import Excerpt
+
 FinishReason = Literal["stop", "length", "repetition"]
 FeatureType = Literal["float16", "float32"]
 
@@ -72,6 +74,8 @@ class Image(Struct, frozen=True):
     features: FeatureType | None = None
     # The (time, height, width) in which those rows lie. A model with M-RoPE needs it.
     grid: tuple[int, int, int] | None = None
+    # If the file is a document or a video: the part of it that this image is.
+    excerpt: Excerpt | None = None
 
 
 class Generation(Struct, frozen=True):

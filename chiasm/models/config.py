@@ -53,3 +53,10 @@ def image_processor(checkpoint: Checkpoint) -> Config:
     config = nested or checkpoint.json("preprocessor_config.json")
     require(config, do_resize=True, do_rescale=True, do_normalize=True)
     return config
+
+
+def video_processor(checkpoint: Checkpoint) -> Config:
+    """As in transformers, a checkpoint without video settings has those for pictures."""
+    nested: Config | None = checkpoint.json("processor_config.json").get("video_processor")
+    own = nested or checkpoint.json("video_preprocessor_config.json")
+    return own or checkpoint.json("preprocessor_config.json")

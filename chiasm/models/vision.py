@@ -6,6 +6,7 @@ from typing import Literal
 
 from chiasm.models.tensors import Shape, shapes_by_name
 from chiasm.models.tiling import Tiler
+from chiasm.models.video import FrameSampler
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
 Filter = Literal["bilinear", "bicubic", "lanczos"]
@@ -38,6 +39,8 @@ class VisionSpec:
     # A square of `merge` patches a side becomes one feature row.
     merge: int
     tensors: Mapping[str, str]
+    # None: the model reads no videos.
+    frame_sampler: FrameSampler | None = None
 
     # For towers with fixed tiles.
     # Whether a tile's squares are listed column by column.

@@ -1,4 +1,5 @@
 from chiasm.v1 import common_pb2 as _common_pb2
+from chiasm.v1 import media_pb2 as _media_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -37,7 +38,7 @@ class EncoderServiceInfoResponse(_message.Message):
     def __init__(self, model: _Optional[_Union[_common_pb2.ModelIdentity, _Mapping]] = ..., hidden_size: _Optional[int] = ..., calls: _Optional[int] = ..., tiles_encoded: _Optional[int] = ..., tiles_waiting: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., kernel_fallbacks: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class EncodeRequest(_message.Message):
-    __slots__ = ("image", "max_tiles", "row_start", "row_stop", "min_pixels", "max_pixels", "cache_salt")
+    __slots__ = ("image", "max_tiles", "row_start", "row_stop", "min_pixels", "max_pixels", "cache_salt", "excerpt", "file_digest", "adapter")
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     MAX_TILES_FIELD_NUMBER: _ClassVar[int]
     ROW_START_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +46,9 @@ class EncodeRequest(_message.Message):
     MIN_PIXELS_FIELD_NUMBER: _ClassVar[int]
     MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    EXCERPT_FIELD_NUMBER: _ClassVar[int]
+    FILE_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     image: bytes
     max_tiles: int
     row_start: int
@@ -52,7 +56,22 @@ class EncodeRequest(_message.Message):
     min_pixels: int
     max_pixels: int
     cache_salt: bytes
-    def __init__(self, image: _Optional[bytes] = ..., max_tiles: _Optional[int] = ..., row_start: _Optional[int] = ..., row_stop: _Optional[int] = ..., min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
+    excerpt: _media_pb2.Excerpt
+    file_digest: bytes
+    adapter: str
+    def __init__(self, image: _Optional[bytes] = ..., max_tiles: _Optional[int] = ..., row_start: _Optional[int] = ..., row_stop: _Optional[int] = ..., min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., excerpt: _Optional[_Union[_media_pb2.Excerpt, _Mapping]] = ..., file_digest: _Optional[bytes] = ..., adapter: _Optional[str] = ...) -> None: ...
+
+class StoreRequest(_message.Message):
+    __slots__ = ("file", "cache_salt")
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    file: bytes
+    cache_salt: bytes
+    def __init__(self, file: _Optional[bytes] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
+
+class StoreResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class EncodeResponse(_message.Message):
     __slots__ = ("row_start", "features", "image_rows", "decode_s", "encode_s")

@@ -47,6 +47,11 @@ class EncoderServiceStub:
                 request_serializer=chiasm_dot_v1_dot_encoder__pb2.EncodeRequest.SerializeToString,
                 response_deserializer=chiasm_dot_v1_dot_encoder__pb2.EncodeResponse.FromString,
                 _registered_method=True)
+        self.Store = channel.unary_unary(
+                '/chiasm.v1.EncoderService/Store',
+                request_serializer=chiasm_dot_v1_dot_encoder__pb2.StoreRequest.SerializeToString,
+                response_deserializer=chiasm_dot_v1_dot_encoder__pb2.StoreResponse.FromString,
+                _registered_method=True)
 
 
 class EncoderServiceServicer:
@@ -77,6 +82,15 @@ class EncoderServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Store(self, request, context):
+        """Hands over a document or a video, so that it need not be sent with each of its excerpts. The
+        encoder keeps it for some minutes after its last use. An Encode call that needs a file which the
+        encoder lacks fails with NOT_FOUND: store the file, and call again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EncoderServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -89,6 +103,11 @@ def add_EncoderServiceServicer_to_server(servicer, server):
                     servicer.Encode,
                     request_deserializer=chiasm_dot_v1_dot_encoder__pb2.EncodeRequest.FromString,
                     response_serializer=chiasm_dot_v1_dot_encoder__pb2.EncodeResponse.SerializeToString,
+            ),
+            'Store': grpc.unary_unary_rpc_method_handler(
+                    servicer.Store,
+                    request_deserializer=chiasm_dot_v1_dot_encoder__pb2.StoreRequest.FromString,
+                    response_serializer=chiasm_dot_v1_dot_encoder__pb2.StoreResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -148,6 +167,33 @@ class EncoderService:
             '/chiasm.v1.EncoderService/Encode',
             chiasm_dot_v1_dot_encoder__pb2.EncodeRequest.SerializeToString,
             chiasm_dot_v1_dot_encoder__pb2.EncodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Store(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/chiasm.v1.EncoderService/Store',
+            chiasm_dot_v1_dot_encoder__pb2.StoreRequest.SerializeToString,
+            chiasm_dot_v1_dot_encoder__pb2.StoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -52,8 +52,9 @@ class _Opened(NamedTuple):
     orientation: int
 
 
-def read_header(data: bytes) -> Header:
-    with _opened(data, pixels=False) as (image, size, orientation):
+def read_header(data: bytes, directory: int | None = None) -> Header:
+    """`directory` is the offset of a TIFF's page, if another than the first is wanted."""
+    with _opened(data, directory, pixels=False) as (image, size, orientation):
         return Header(size, image.format in _JPEG and image.mode == "RGB" and orientation == 1)
 
 
@@ -61,9 +62,10 @@ def upright_size(data: bytes) -> tuple[int, int]:
     return read_header(data).size
 
 
-def decode(data: bytes) -> Image.Image:
+def decode(data: bytes, directory: int | None = None) -> Image.Image:
     """The first frame, upright, in 8-bit RGB, with transparency composited on white."""
-    with _opened(data, pixels=True) as (image, size, orientation):
+    with _opened(data, directory, pixels=True) as (image, size, orientation):
+        stretched = image.format == "TIFF" and tiff.shown_size(image) != tiff.stored_size(image)
         if image.format in _JPEG:
             image = jpeg.load(image, data)
         elif image.format == "TIFF":
@@ -72,17 +74,19 @@ def decode(data: bytes) -> Image.Image:
         picture = levels.to_rgb(image)
         if orientation in _UPRIGHT:
             picture = picture.transpose(_UPRIGHT[orientation])
+        if stretched:
+            picture = picture.resize(size, Image.Resampling.BICUBIC)
         if picture.size != size:
             raise ValueError(f"its header says {size}, and its pixels are {picture.size}")
         return picture
 
 
 @contextlib.contextmanager
-def _opened(data: bytes, *, pixels: bool) -> Iterator[_Opened]:
+def _opened(data: bytes, directory: int | None, *, pixels: bool) -> Iterator[_Opened]:
     """Turns every failure, the body's too, into an error that says what is wrong with the file."""
     too_large = f"the limit is {MAX_IMAGE_PIXELS} pixels. Scale it down."
     try:
-        opened = _open(data, pixels)
+        opened = _open(data, directory, pixels)
         width, height = opened.upright_size
         if width * height > MAX_IMAGE_PIXELS:
             raise _invalid(f"it is {width}×{height}, and {too_large}")
@@ -97,17 +101,18 @@ def _opened(data: bytes, *, pixels: bool) -> Iterator[_Opened]:
         raise _invalid(f"it is truncated or corrupt ({error}).") from None
 
 
-def _open(data: bytes, pixels: bool) -> _Opened:
+def _open(data: bytes, directory: int | None, pixels: bool) -> _Opened:
     data = ico.unwrap(data)
     metadata: dict[Any, Any] = {}
     if data.startswith(png.SIGNATURE):
         data, metadata = png.separate(data, pixels=pixels)
-    image = Image.open(io.BytesIO(data), formats=FORMATS)
+    file = io.BytesIO(data) if directory is None else tiff.StartingAt(data, directory)
+    image = Image.open(file, formats=FORMATS)
     image.info.update(metadata)
     (width, height), orientation = image.size, _orientation(image)
     if image.format == "TIFF":
         # Pillow rotates a TIFF as it loads, but its `size` misses an orientation given in XMP.
-        width, height = tiff.stored_size(image)
+        width, height = tiff.shown_size(image)
     size = (height, width) if orientation >= 5 else (width, height)
     return _Opened(image, size, 1 if image.format == "TIFF" else orientation)
 

@@ -18,12 +18,41 @@ _SAMPLE_FORMATS = {
     _SIGNED: "signed integer",
     _FLOAT: "floating-point",
 }
+# Resolutions that differ by less are rounding, and by more are a mistake.
+_LEAST_STRETCH, _MOST_STRETCH = 1.01, 8
 # libtiff hands over samples in this machine's byte order, which Pillow overlooks for these.
 _NATIVE_ORDER = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF", "I;32B": "I;32N"}
 
 # Pillow knows only the little-endian forms of these.
 OPEN_INFO.setdefault((MM, _WHITE_IS_ZERO, (_UNSIGNED,), 1, (16,), ()), ("I;16B", "I;16B"))
 OPEN_INFO.setdefault((MM, 1, (_UNSIGNED,), 1, (32,), ()), ("I", "I;32B"))
+
+
+class StartingAt(io.BytesIO):
+    """A TIFF whose header names another directory as its first, so that no page before is read."""
+
+    def __init__(self, data: bytes, directory: int) -> None:
+        super().__init__(data)
+        size = 8 if b"+" in data[2:4] else 4
+        self._header = data[:size] + directory.to_bytes(size, "big" if data[:2] == MM else "little")
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        start, data = self.tell(), super().read(size)
+        patch = self._header[start : start + len(data)]
+        return patch + data[len(patch) :]
+
+
+def shown_size(image: Image.Image) -> tuple[int, int]:
+    """The size in square pixels. A fax has twice as many dots to the inch across as down."""
+    assert isinstance(image, TiffImageFile)
+    width, height = stored_size(image)
+    with contextlib.suppress(KeyError, TypeError, ValueError, ZeroDivisionError):
+        ratio = float(image.tag_v2[Tag.XResolution]) / float(image.tag_v2[Tag.YResolution])
+        if _LEAST_STRETCH < ratio < _MOST_STRETCH:
+            return width, round(height * ratio)
+        if _LEAST_STRETCH < 1 / ratio < _MOST_STRETCH:
+            return round(width / ratio), height
+    return width, height
 
 
 def stored_size(image: Image.Image) -> tuple[int, int]:

@@ -5,7 +5,11 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+
 from chiasm.core.generation import ImageLimits
+from chiasm.core.media import VideoInfo
+from chiasm.core.media.limits import MAX_FRAMES
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.config import (
     Config,
@@ -15,15 +19,18 @@ from chiasm.models.config import (
     require,
     resize_filter,
     side,
+    video_processor,
 )
 from chiasm.models.families.decoders import describe_decoder
 from chiasm.models.spec import ModelSpec
 from chiasm.models.tensors import module
 from chiasm.models.tiling import TilePlan
+from chiasm.models.video import VideoPlan
 from chiasm.models.vision import VisionSpec
 
 PLACEHOLDER = "<IMG_CONTEXT>"
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_DEFAULT_FRAMES = 32
 _TOWER_DEFAULTS: Config = {
     "hidden_size": 1024,
     "num_hidden_layers": 24,
@@ -69,6 +76,30 @@ class InternVLTiler:
         return f"<img>{PLACEHOLDER}</img>", [plan.rows]
 
 
+@dataclass(frozen=True)
+class InternVLSampler:
+    """A `FrameSampler` that cuts the video into equal parts, and takes the middle frame of each."""
+
+    tile_px: int
+    # The checkpoint's count and rate. Most have neither, and get the count of InternVL's examples.
+    frames: int | None = None
+    fps: float | None = None
+
+    def plan(
+        self, video: VideoInfo, limits: ImageLimits, fps: float | None, max_frames: int | None
+    ) -> VideoPlan:
+        count = max_frames or self.frames or _DEFAULT_FRAMES
+        if rate := fps or (None if self.frames else self.fps):
+            count = min(max(1, int(video.frames / video.fps * rate)), max_frames or MAX_FRAMES)
+        step = video.frames / (count := min(count, video.frames))
+        # transformers computes them in float32.
+        patches: list[tuple[int, ...]] = [
+            (int(np.float32(step / 2 + n * step)),) for n in range(count)
+        ]
+        text = "\n".join(f"Frame{n + 1}: <img>{PLACEHOLDER}</img>" for n in range(count))
+        return VideoPlan((self.tile_px, self.tile_px), patches, text)
+
+
 @functools.cache
 def _grids(least: int, most: int) -> list[tuple[int, int]]:
     grids = [(c, r) for c in range(1, most + 1) for r in range(1, most // c + 1) if c * r >= least]
@@ -83,7 +114,7 @@ def describe(checkpoint: Checkpoint, config: Config) -> ModelSpec:
             | {"tie_word_embeddings": config.get("tie_word_embeddings", True)},
             prefix="language_model.",
         ),
-        vision=_describe_vision(config, image_processor(checkpoint)),
+        vision=_describe_vision(config, image_processor(checkpoint), video_processor(checkpoint)),
         placeholder=PLACEHOLDER,
         renames=(
             ("model.language_model.", "language_model.model."),
@@ -93,7 +124,7 @@ def describe(checkpoint: Checkpoint, config: Config) -> ModelSpec:
     )
 
 
-def _describe_vision(config: Config, processor: Config) -> VisionSpec:
+def _describe_vision(config: Config, processor: Config, video: Config) -> VisionSpec:
     tower = _TOWER_DEFAULTS | config["vision_config"]
     require(config, vision_feature_select_strategy="default", projector_hidden_act="gelu")
     require(tower, use_mean_pooling=True, use_absolute_position_embeddings=True)
@@ -125,6 +156,7 @@ def _describe_vision(config: Config, processor: Config) -> VisionSpec:
         activation=activation(tower["hidden_act"]),
         merge=merge,
         tensors=_vision_tensors(tower),
+        frame_sampler=InternVLSampler(tile_px, video.get("num_frames"), video.get("fps")),
     )
 
 

@@ -3,7 +3,7 @@
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.config import Config, UnsupportedError, activation, require
 from chiasm.models.families.decoders import MODEL_TYPES, describe_decoder
-from chiasm.models.families.internvl import MEAN, PLACEHOLDER, STD, InternVLTiler
+from chiasm.models.families.internvl import MEAN, PLACEHOLDER, STD, InternVLSampler, InternVLTiler
 from chiasm.models.spec import ModelSpec
 from chiasm.models.tensors import module
 from chiasm.models.vision import VisionSpec
@@ -73,6 +73,7 @@ def _describe_vision(config: Config) -> VisionSpec:
         norm_eps=tower["layer_norm_eps"],
         activation=activation(tower["hidden_act"]),
         merge=merge,
+        frame_sampler=InternVLSampler(tile_px),
         tensors=_vision_tensors(tower),
         by_column=config.get("ps_version", "v1") == "v1",
     )

@@ -17,14 +17,21 @@ from chiasm.models.config import (
     require,
     resize_filter,
     side,
+    video_processor,
 )
 from chiasm.models.families.decoders import describe_decoder
+from chiasm.models.families.qwen_video import (
+    PLACEHOLDER,
+    Qwen2Sampler,
+    Qwen3Sampler,
+    pixel_limits,
+    smart_resize,
+)
 from chiasm.models.spec import ModelSpec
 from chiasm.models.tensors import module
 from chiasm.models.tiling import MAX_RESIZED_PIXELS, TilePlan
 from chiasm.models.vision import VisionSpec
 
-_PLACEHOLDER = "<|image_pad|>"
 # Qwen's processors refuse a picture whose sides differ by more than this factor.
 _MAX_ASPECT_RATIO = 200
 _TOWER = "model.visual."
@@ -54,6 +61,7 @@ _QWEN2_5_DEFAULTS: Config = {
     "intermediate_size": 3420,
     "patch_size": 14,
     "window_size": 112,
+    "tokens_per_second": 4,
     "fullatt_block_indexes": (7, 15, 23, 31),
 }
 _QWEN3_DEFAULTS: Config = {
@@ -86,8 +94,8 @@ class QwenTiler:
                 f"{_MAX_ASPECT_RATIO} times as long as it is wide. Cut it into parts.",
             )
         least, most = limits.min_pixels or self.min_pixels, limits.max_pixels or self.max_pixels
-        across, down = self._squares(width, height, least, most)
-        size = (across * self.square_px, down * self.square_px)
+        size = smart_resize((width, height), self.square_px, least, most)
+        across, down = (length // self.square_px for length in size)
         if math.prod(size) > MAX_RESIZED_PIXELS:
             setting = "min_pixels" if least > width * height else "max_pixels"
             raise ChiasmError(
@@ -98,21 +106,9 @@ class QwenTiler:
             )
         return TilePlan(1, 1, (size,), None, across * down, row_grid=(1, down, across))
 
-    def _squares(self, width: int, height: int, least: int, most: int) -> list[int]:
-        """The processor's `smart_resize`. The order of the divisions decides how ties round."""
-        px, sides = self.square_px, (width, height)
-        nearest = [round(length / px) for length in sides]
-        if math.prod(nearest) * px**2 > most:
-            shrink = math.sqrt(width * height / most)
-            return [max(1, math.floor(length / shrink / px)) for length in sides]
-        if math.prod(nearest) * px**2 < least:
-            grow = math.sqrt(least / (width * height))
-            return [math.ceil(length * grow / px) for length in sides]
-        return nearest
-
     def layout(self, plan: TilePlan) -> tuple[str, list[int]]:
         # The chat template writes the markers on either side.
-        return _PLACEHOLDER, [plan.rows]
+        return PLACEHOLDER, [plan.rows]
 
 
 def _describe(
@@ -120,7 +116,7 @@ def _describe(
     config: Config,
     *,
     decoder_type: str,
-    describe_tower: Callable[[Config, Config], VisionSpec],
+    describe_tower: Callable[[Config, Config, Config], VisionSpec],
     reasoning_parser: str | None = None,
 ) -> ModelSpec:
     # Older configs are flat. Where a config has both forms, transformers reads the nested one.
@@ -129,14 +125,16 @@ def _describe(
     text = text | {"model_type": decoder_type, "tie_word_embeddings": tied}
     return ModelSpec(
         decoder=describe_decoder(text, body=_BODY),
-        vision=describe_tower(config["vision_config"], image_processor(checkpoint)),
-        placeholder=_PLACEHOLDER,
+        vision=describe_tower(
+            config["vision_config"], image_processor(checkpoint), video_processor(checkpoint)
+        ),
+        placeholder=PLACEHOLDER,
         renames=_RENAMES,
         reasoning_parser=reasoning_parser,
     )
 
 
-def _qwen2_tower(tower: Config, processor: Config) -> VisionSpec:
+def _qwen2_tower(tower: Config, processor: Config, video: Config) -> VisionSpec:
     tower = _QWEN2_DEFAULTS | tower
     # In this config `hidden_size` is the decoder's.
     hidden = tower["embed_dim"]
@@ -146,10 +144,12 @@ def _qwen2_tower(tower: Config, processor: Config) -> VisionSpec:
         **module("down", _LAYER + "mlp.fc2"),
         **_qwen2_merger(norm_bias=True),
     }
-    return _tower(tower, processor, tensors)
+    spec = _tower(tower, processor, tensors)
+    settings = Qwen2Sampler.settings(video, spec.square_px, spec.patch_frames)
+    return replace(spec, frame_sampler=Qwen2Sampler(**settings, positions_per_s=None))
 
 
-def _qwen2_5_tower(tower: Config, processor: Config) -> VisionSpec:
+def _qwen2_5_tower(tower: Config, processor: Config, video: Config) -> VisionSpec:
     require(tower, hidden_act="silu")
     tower = _QWEN2_5_DEFAULTS | tower
     tensors = _qwen2_merger(norm_bias=False)
@@ -159,7 +159,9 @@ def _qwen2_5_tower(tower: Config, processor: Config) -> VisionSpec:
     if not (window_side := tower["window_size"] // spec.square_px):
         raise UnsupportedError(f"window_size = {tower['window_size']}")
     windowed = frozenset(range(spec.layers)) - set(tower["fullatt_block_indexes"])
-    return replace(spec, window_side=window_side, windowed_layers=windowed)
+    settings = Qwen2Sampler.settings(video, spec.square_px, spec.patch_frames)
+    sampler = Qwen2Sampler(**settings, positions_per_s=tower["tokens_per_second"])
+    return replace(spec, window_side=window_side, windowed_layers=windowed, frame_sampler=sampler)
 
 
 def _qwen2_merger(*, norm_bias: bool) -> dict[str, str]:
@@ -170,7 +172,7 @@ def _qwen2_merger(*, norm_bias: bool) -> dict[str, str]:
     }
 
 
-def _qwen3_tower(tower: Config, processor: Config) -> VisionSpec:
+def _qwen3_tower(tower: Config, processor: Config, video: Config) -> VisionSpec:
     tower = _QWEN3_DEFAULTS | tower
     deepstack = tuple(sorted(tower["deepstack_visual_indexes"]))
     if list(deepstack) != [n for n in tower["deepstack_visual_indexes"] if n < tower["depth"]]:
@@ -189,12 +191,15 @@ def _qwen3_tower(tower: Config, processor: Config) -> VisionSpec:
         **module("deepstack_out", level + "linear_fc2"),
     }
     spec = _tower(tower, processor, tensors)
-    return replace(spec, deepstack=deepstack, positions=tower["num_position_embeddings"])
+    sampler = Qwen3Sampler(**Qwen3Sampler.settings(video, spec.square_px, spec.patch_frames))
+    return replace(
+        spec, deepstack=deepstack, positions=tower["num_position_embeddings"], frame_sampler=sampler
+    )
 
 
-def _qwen3_5_tower(tower: Config, processor: Config) -> VisionSpec:
+def _qwen3_5_tower(tower: Config, processor: Config, video: Config) -> VisionSpec:
     """Qwen3-VL's tower. transformers gives it no DeepStack, whatever the config says."""
-    return _qwen3_tower(tower | {"deepstack_visual_indexes": ()}, processor)
+    return _qwen3_tower(tower | {"deepstack_visual_indexes": ()}, processor, video)
 
 
 def _tower(
@@ -208,7 +213,7 @@ def _tower(
     require(rope, rope_type="axial")
     require(processor, patch_size=patch_px, merge_size=merge, temporal_patch_size=frames)
     return VisionSpec(
-        tiler=QwenTiler(patch_px * merge, *_pixel_limits(processor)),
+        tiler=QwenTiler(patch_px * merge, *pixel_limits(processor, _MIN_PIXELS, _MAX_PIXELS)),
         resize_filter=resize_filter(processor["resample"]),
         mean=tuple(processor["image_mean"]),
         std=tuple(processor["image_std"]),
@@ -234,14 +239,6 @@ def _tower(
         patch_frames=frames,
         rope_theta=rope.get("rope_theta", 10_000.0),
     )
-
-
-def _pixel_limits(processor: Config) -> tuple[int, int]:
-    """The least and the most pixels. `size` names them as edges, though they are areas."""
-    size = processor.get("size") or {}
-    least = processor.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels")
-    most = processor.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels")
-    return int(least or _MIN_PIXELS), int(most or _MAX_PIXELS)
 
 
 _qwen3 = partial(_describe, describe_tower=_qwen3_tower, reasoning_parser="qwen3")

@@ -1,0 +1,49 @@
+"""Renders PDFs with PDFium, as a viewer shows them."""
+
+import contextlib
+import math
+
+import pypdfium2
+from PIL import Image
+
+from chiasm.core.media.files import check_page_size
+from chiasm.core.media.readers.base import PageReader, unreadable
+
+_PROBLEMS = {
+    pypdfium2.raw.FPDF_ERR_PASSWORD: "is encrypted, and needs a password. Save a copy without one.",
+    pypdfium2.raw.FPDF_ERR_SECURITY: "is encrypted by an unknown scheme. Save a copy without it.",
+    pypdfium2.raw.FPDF_ERR_SUCCESS: "is a PDF without pages.",
+}
+_XFA = "is a dynamic XFA form, which only Adobe's viewers can show. Print it to a PDF there."
+
+
+class Reader(PageReader):
+    """An open PDF. Its extents are in points, after the rotation and the crop box."""
+
+    def __init__(self, data: bytes) -> None:
+        try:
+            self._pdf = pypdfium2.PdfDocument(data)
+        except pypdfium2.PdfiumError as error:
+            problem = _PROBLEMS.get(error.err_code, "is a truncated or corrupt PDF.")
+            raise unreadable(problem) from None
+        # Its only page would say "Please wait...".
+        if self._pdf.get_formtype() == pypdfium2.raw.FORMTYPE_XFA_FULL:
+            raise unreadable(_XFA)
+        self._pdf.init_forms()
+
+    def count(self) -> int:
+        return len(self._pdf)
+
+    def extent(self, page: int) -> tuple[float, float]:
+        try:
+            width, height = self._pdf.get_page_size(page - 1)
+        except pypdfium2.PdfiumError:
+            raise unreadable("is missing or corrupt.") from None
+        return width, height
+
+    def render(self, page: int, scale: float) -> Image.Image:
+        width, height = self.extent(page)
+        check_page_size((math.ceil(width * scale), math.ceil(height * scale)), 72 * scale)
+        with contextlib.closing(self._pdf[page - 1]) as loaded:
+            picture: Image.Image = loaded.render(scale, rev_byteorder=True).to_pil()
+        return picture
