@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from chiasm.v1 import common_pb2 as chiasm_dot_v1_dot_common__pb2
+from chiasm.v1 import media_pb2 as chiasm_dot_v1_dot_media__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x63hiasm/v1/llm.proto\x12\tchiasm.v1\x1a\x16\x63hiasm/v1/common.proto\"\x17\n\x15LlmServiceInfoRequest\"\xe1\x02\n\x16LlmServiceInfoResponse\x12\'\n\x05model\x18\x01 \x01(\x0b\x32\x18.chiasm.v1.ModelIdentity\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x1c\n\x14max_model_len_reason\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x13\n\x0bhidden_size\x18\x05 \x01(\r\x12\x17\n\x0f\x65ncoder_problem\x18\x06 \x01(\t\x12\x1d\n\x04load\x18\x07 \x01(\x0b\x32\x0f.chiasm.v1.Load\x12P\n\x10kernel_fallbacks\x18\x08 \x03(\x0b\x32\x36.chiasm.v1.LlmServiceInfoResponse.KernelFallbacksEntry\x1a\x36\n\x14KernelFallbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"h\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x13\n\x0bused_blocks\x18\x03 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\"\xc3\x01\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12#\n\x06submit\x18\x02 \x01(\x0b\x32\x11.chiasm.v1.SubmitH\x00\x12%\n\x07payload\x18\x03 \x01(\x0b\x32\x12.chiasm.v1.PayloadH\x00\x12#\n\x06\x63\x61ncel\x18\x04 \x01(\x0b\x32\x11.chiasm.v1.CancelH\x00\x12!\n\x05share\x18\x05 \x01(\x0b\x32\x10.chiasm.v1.ShareH\x00\x42\x08\n\x06\x61\x63tion\"\x9c\x04\n\x06Submit\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12 \n\x06images\x18\x02 \x03(\x0b\x32\x10.chiasm.v1.Image\x12\x1e\n\x05spans\x18\x03 \x03(\x0b\x32\x0f.chiasm.v1.Span\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.chiasm.v1.Sampling\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x12\n\noutput_ids\x18\x07 \x03(\r\x12\x11\n\ttimeout_s\x18\x08 \x01(\x01\x12\x31\n\x08metadata\x18\t \x03(\x0b\x32\x1f.chiasm.v1.Submit.MetadataEntry\x12\x0e\n\x06tenant\x18\n \x01(\t\x12\x15\n\rtenant_weight\x18\x0b \x01(\x02\x12\x10\n\x08priority\x18\x0c \x01(\x12\x12\x12\n\ncache_salt\x18\r \x01(\t\x12\x14\n\x0c\x63\x61\x63he_points\x18\x0e \x03(\r\x12\x1a\n\rshared_images\x18\x0f \x01(\x04H\x00\x88\x01\x01\x12\x0f\n\x07\x61\x64\x61pter\x18\x10 \x01(\t\x12<\n\x14repetition_detection\x18\x11 \x01(\x0b\x32\x1e.chiasm.v1.RepetitionDetection\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x10\n\x0e_shared_images\"\\\n\x13RepetitionDetection\x12\x18\n\x10max_pattern_size\x18\x01 \x01(\r\x12\x18\n\x10min_pattern_size\x18\x02 \x01(\r\x12\x11\n\tmin_count\x18\x03 \x01(\r\")\n\x05Share\x12 \n\x06images\x18\x01 \x03(\x0b\x32\x10.chiasm.v1.Image\"\x93\x01\n\x05Image\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12%\n\x08\x66\x65\x61tures\x18\x03 \x01(\x0e\x32\x13.chiasm.v1.DataType\x12\x11\n\tmax_tiles\x18\x04 \x01(\r\x12\x12\n\nmin_pixels\x18\x05 \x01(\r\x12\x12\n\nmax_pixels\x18\x06 \x01(\r\x12\x0c\n\x04grid\x18\x07 \x03(\r\"J\n\x04Span\x12\r\n\x05image\x18\x01 \x01(\r\x12\x11\n\trow_start\x18\x02 \x01(\r\x12\x10\n\x08position\x18\x03 \x01(\r\x12\x0e\n\x06length\x18\x04 \x01(\r\"\xbb\x04\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x01\x88\x01\x01\x12\x19\n\x0ctop_logprobs\x18\x06 \x01(\rH\x02\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x02\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x02H\x03\x88\x01\x01\x12\x36\n\nlogit_bias\x18\n \x03(\x0b\x32\".chiasm.v1.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\x32\n\x10\x62\x61nned_sequences\x18\x0c \x03(\x0b\x32\x18.chiasm.v1.TokenSequence\x12\x0f\n\x07grammar\x18\r \x01(\t\x12\x19\n\x11\x61llowed_token_ids\x18\x0e \x03(\r\x12\x19\n\x11logprob_token_ids\x18\x0f \x03(\r\x12\x1c\n\x0fprompt_logprobs\x18\x10 \x01(\rH\x04\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x08\n\x06_top_pB\x07\n\x05_seedB\x0f\n\r_top_logprobsB\x15\n\x13_repetition_penaltyB\x12\n\x10_prompt_logprobs\"\x1c\n\rTokenSequence\x12\x0b\n\x03ids\x18\x01 \x03(\r\"&\n\x07Payload\x12\r\n\x05image\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x08\n\x06\x43\x61ncel\"6\n\x10GenerateResponse\x12\"\n\x07updates\x18\x01 \x03(\x0b\x32\x11.chiasm.v1.Update\"\x8b\x02\n\x06Update\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x15\n\x08token_id\x18\x02 \x01(\rH\x00\x88\x01\x01\x12%\n\x08logprobs\x18\x03 \x01(\x0b\x32\x13.chiasm.v1.Logprobs\x12#\n\x07prefill\x18\x04 \x01(\x0b\x32\x12.chiasm.v1.Prefill\x12.\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x17.chiasm.v1.FinishReason\x12\x1f\n\x05\x65rror\x18\x06 \x01(\x0b\x32\x10.chiasm.v1.Error\x12,\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x13.chiasm.v1.LogprobsB\x0b\n\t_token_id\"\x8c\x01\n\x07Prefill\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x0e\n\x06hash_s\x18\x02 \x01(\x02\x12\x0f\n\x07queue_s\x18\x03 \x01(\x02\x12\x10\n\x08\x64\x65\x63ode_s\x18\x04 \x01(\x02\x12\x10\n\x08\x65ncode_s\x18\x05 \x01(\x02\x12\x12\n\ntransfer_s\x18\x06 \x01(\x02\x12\x11\n\tprefill_s\x18\x07 \x01(\x02*\x9a\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1b\n\x17\x46INISH_REASON_CANCELLED\x10\x03\x12\x1c\n\x18\x46INISH_REASON_REPETITION\x10\x04\x32\xa2\x01\n\nLlmService\x12K\n\x04Info\x12 .chiasm.v1.LlmServiceInfoRequest\x1a!.chiasm.v1.LlmServiceInfoResponse\x12G\n\x08Generate\x12\x1a.chiasm.v1.GenerateRequest\x1a\x1b.chiasm.v1.GenerateResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x63hiasm/v1/llm.proto\x12\tchiasm.v1\x1a\x16\x63hiasm/v1/common.proto\x1a\x15\x63hiasm/v1/media.proto\"\x17\n\x15LlmServiceInfoRequest\"\xe1\x02\n\x16LlmServiceInfoResponse\x12\'\n\x05model\x18\x01 \x01(\x0b\x32\x18.chiasm.v1.ModelIdentity\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x1c\n\x14max_model_len_reason\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x13\n\x0bhidden_size\x18\x05 \x01(\r\x12\x17\n\x0f\x65ncoder_problem\x18\x06 \x01(\t\x12\x1d\n\x04load\x18\x07 \x01(\x0b\x32\x0f.chiasm.v1.Load\x12P\n\x10kernel_fallbacks\x18\x08 \x03(\x0b\x32\x36.chiasm.v1.LlmServiceInfoResponse.KernelFallbacksEntry\x1a\x36\n\x14KernelFallbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"h\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x13\n\x0bused_blocks\x18\x03 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\"\xc3\x01\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12#\n\x06submit\x18\x02 \x01(\x0b\x32\x11.chiasm.v1.SubmitH\x00\x12%\n\x07payload\x18\x03 \x01(\x0b\x32\x12.chiasm.v1.PayloadH\x00\x12#\n\x06\x63\x61ncel\x18\x04 \x01(\x0b\x32\x11.chiasm.v1.CancelH\x00\x12!\n\x05share\x18\x05 \x01(\x0b\x32\x10.chiasm.v1.ShareH\x00\x42\x08\n\x06\x61\x63tion\"\x9c\x04\n\x06Submit\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12 \n\x06images\x18\x02 \x03(\x0b\x32\x10.chiasm.v1.Image\x12\x1e\n\x05spans\x18\x03 \x03(\x0b\x32\x0f.chiasm.v1.Span\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.chiasm.v1.Sampling\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x12\n\noutput_ids\x18\x07 \x03(\r\x12\x11\n\ttimeout_s\x18\x08 \x01(\x01\x12\x31\n\x08metadata\x18\t \x03(\x0b\x32\x1f.chiasm.v1.Submit.MetadataEntry\x12\x0e\n\x06tenant\x18\n \x01(\t\x12\x15\n\rtenant_weight\x18\x0b \x01(\x02\x12\x10\n\x08priority\x18\x0c \x01(\x12\x12\x12\n\ncache_salt\x18\r \x01(\t\x12\x14\n\x0c\x63\x61\x63he_points\x18\x0e \x03(\r\x12\x1a\n\rshared_images\x18\x0f \x01(\x04H\x00\x88\x01\x01\x12\x0f\n\x07\x61\x64\x61pter\x18\x10 \x01(\t\x12<\n\x14repetition_detection\x18\x11 \x01(\x0b\x32\x1e.chiasm.v1.RepetitionDetection\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x10\n\x0e_shared_images\"\\\n\x13RepetitionDetection\x12\x18\n\x10max_pattern_size\x18\x01 \x01(\r\x12\x18\n\x10min_pattern_size\x18\x02 \x01(\r\x12\x11\n\tmin_count\x18\x03 \x01(\r\")\n\x05Share\x12 \n\x06images\x18\x01 \x03(\x0b\x32\x10.chiasm.v1.Image\"\xe4\x01\n\x05Image\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12%\n\x08\x66\x65\x61tures\x18\x03 \x01(\x0e\x32\x13.chiasm.v1.DataType\x12\x11\n\tmax_tiles\x18\x04 \x01(\r\x12\x12\n\nmin_pixels\x18\x05 \x01(\r\x12\x12\n\nmax_pixels\x18\x06 \x01(\r\x12\x0c\n\x04grid\x18\x07 \x03(\r\x12#\n\x07\x65xcerpt\x18\x08 \x01(\x0b\x32\x12.chiasm.v1.Excerpt\x12\x19\n\x0csame_file_as\x18\t \x01(\rH\x00\x88\x01\x01\x42\x0f\n\r_same_file_as\"J\n\x04Span\x12\r\n\x05image\x18\x01 \x01(\r\x12\x11\n\trow_start\x18\x02 \x01(\r\x12\x10\n\x08position\x18\x03 \x01(\r\x12\x0e\n\x06length\x18\x04 \x01(\r\"\xbb\x04\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x01\x88\x01\x01\x12\x19\n\x0ctop_logprobs\x18\x06 \x01(\rH\x02\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x02\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x02H\x03\x88\x01\x01\x12\x36\n\nlogit_bias\x18\n \x03(\x0b\x32\".chiasm.v1.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\x32\n\x10\x62\x61nned_sequences\x18\x0c \x03(\x0b\x32\x18.chiasm.v1.TokenSequence\x12\x0f\n\x07grammar\x18\r \x01(\t\x12\x19\n\x11\x61llowed_token_ids\x18\x0e \x03(\r\x12\x19\n\x11logprob_token_ids\x18\x0f \x03(\r\x12\x1c\n\x0fprompt_logprobs\x18\x10 \x01(\rH\x04\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x08\n\x06_top_pB\x07\n\x05_seedB\x0f\n\r_top_logprobsB\x15\n\x13_repetition_penaltyB\x12\n\x10_prompt_logprobs\"\x1c\n\rTokenSequence\x12\x0b\n\x03ids\x18\x01 \x03(\r\"&\n\x07Payload\x12\r\n\x05image\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x08\n\x06\x43\x61ncel\"6\n\x10GenerateResponse\x12\"\n\x07updates\x18\x01 \x03(\x0b\x32\x11.chiasm.v1.Update\"\x8b\x02\n\x06Update\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x15\n\x08token_id\x18\x02 \x01(\rH\x00\x88\x01\x01\x12%\n\x08logprobs\x18\x03 \x01(\x0b\x32\x13.chiasm.v1.Logprobs\x12#\n\x07prefill\x18\x04 \x01(\x0b\x32\x12.chiasm.v1.Prefill\x12.\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x17.chiasm.v1.FinishReason\x12\x1f\n\x05\x65rror\x18\x06 \x01(\x0b\x32\x10.chiasm.v1.Error\x12,\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x13.chiasm.v1.LogprobsB\x0b\n\t_token_id\"\x8c\x01\n\x07Prefill\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x0e\n\x06hash_s\x18\x02 \x01(\x02\x12\x0f\n\x07queue_s\x18\x03 \x01(\x02\x12\x10\n\x08\x64\x65\x63ode_s\x18\x04 \x01(\x02\x12\x10\n\x08\x65ncode_s\x18\x05 \x01(\x02\x12\x12\n\ntransfer_s\x18\x06 \x01(\x02\x12\x11\n\tprefill_s\x18\x07 \x01(\x02*\x9a\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1b\n\x17\x46INISH_REASON_CANCELLED\x10\x03\x12\x1c\n\x18\x46INISH_REASON_REPETITION\x10\x04\x32\xa2\x01\n\nLlmService\x12K\n\x04Info\x12 .chiasm.v1.LlmServiceInfoRequest\x1a!.chiasm.v1.LlmServiceInfoResponse\x12G\n\x08Generate\x12\x1a.chiasm.v1.GenerateRequest\x1a\x1b.chiasm.v1.GenerateResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,46 +39,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SUBMIT_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=2773
-  _globals['_FINISHREASON']._serialized_end=2927
-  _globals['_LLMSERVICEINFOREQUEST']._serialized_start=58
-  _globals['_LLMSERVICEINFOREQUEST']._serialized_end=81
-  _globals['_LLMSERVICEINFORESPONSE']._serialized_start=84
-  _globals['_LLMSERVICEINFORESPONSE']._serialized_end=437
-  _globals['_LLMSERVICEINFORESPONSE_KERNELFALLBACKSENTRY']._serialized_start=383
-  _globals['_LLMSERVICEINFORESPONSE_KERNELFALLBACKSENTRY']._serialized_end=437
-  _globals['_LOAD']._serialized_start=439
-  _globals['_LOAD']._serialized_end=543
-  _globals['_GENERATEREQUEST']._serialized_start=546
-  _globals['_GENERATEREQUEST']._serialized_end=741
-  _globals['_SUBMIT']._serialized_start=744
-  _globals['_SUBMIT']._serialized_end=1284
-  _globals['_SUBMIT_METADATAENTRY']._serialized_start=1219
-  _globals['_SUBMIT_METADATAENTRY']._serialized_end=1266
-  _globals['_REPETITIONDETECTION']._serialized_start=1286
-  _globals['_REPETITIONDETECTION']._serialized_end=1378
-  _globals['_SHARE']._serialized_start=1380
-  _globals['_SHARE']._serialized_end=1421
-  _globals['_IMAGE']._serialized_start=1424
-  _globals['_IMAGE']._serialized_end=1571
-  _globals['_SPAN']._serialized_start=1573
-  _globals['_SPAN']._serialized_end=1647
-  _globals['_SAMPLING']._serialized_start=1650
-  _globals['_SAMPLING']._serialized_end=2221
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=2094
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=2142
-  _globals['_TOKENSEQUENCE']._serialized_start=2223
-  _globals['_TOKENSEQUENCE']._serialized_end=2251
-  _globals['_PAYLOAD']._serialized_start=2253
-  _globals['_PAYLOAD']._serialized_end=2291
-  _globals['_CANCEL']._serialized_start=2293
-  _globals['_CANCEL']._serialized_end=2301
-  _globals['_GENERATERESPONSE']._serialized_start=2303
-  _globals['_GENERATERESPONSE']._serialized_end=2357
-  _globals['_UPDATE']._serialized_start=2360
-  _globals['_UPDATE']._serialized_end=2627
-  _globals['_PREFILL']._serialized_start=2630
-  _globals['_PREFILL']._serialized_end=2770
-  _globals['_LLMSERVICE']._serialized_start=2930
-  _globals['_LLMSERVICE']._serialized_end=3092
+  _globals['_FINISHREASON']._serialized_start=2877
+  _globals['_FINISHREASON']._serialized_end=3031
+  _globals['_LLMSERVICEINFOREQUEST']._serialized_start=81
+  _globals['_LLMSERVICEINFOREQUEST']._serialized_end=104
+  _globals['_LLMSERVICEINFORESPONSE']._serialized_start=107
+  _globals['_LLMSERVICEINFORESPONSE']._serialized_end=460
+  _globals['_LLMSERVICEINFORESPONSE_KERNELFALLBACKSENTRY']._serialized_start=406
+  _globals['_LLMSERVICEINFORESPONSE_KERNELFALLBACKSENTRY']._serialized_end=460
+  _globals['_LOAD']._serialized_start=462
+  _globals['_LOAD']._serialized_end=566
+  _globals['_GENERATEREQUEST']._serialized_start=569
+  _globals['_GENERATEREQUEST']._serialized_end=764
+  _globals['_SUBMIT']._serialized_start=767
+  _globals['_SUBMIT']._serialized_end=1307
+  _globals['_SUBMIT_METADATAENTRY']._serialized_start=1242
+  _globals['_SUBMIT_METADATAENTRY']._serialized_end=1289
+  _globals['_REPETITIONDETECTION']._serialized_start=1309
+  _globals['_REPETITIONDETECTION']._serialized_end=1401
+  _globals['_SHARE']._serialized_start=1403
+  _globals['_SHARE']._serialized_end=1444
+  _globals['_IMAGE']._serialized_start=1447
+  _globals['_IMAGE']._serialized_end=1675
+  _globals['_SPAN']._serialized_start=1677
+  _globals['_SPAN']._serialized_end=1751
+  _globals['_SAMPLING']._serialized_start=1754
+  _globals['_SAMPLING']._serialized_end=2325
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=2198
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=2246
+  _globals['_TOKENSEQUENCE']._serialized_start=2327
+  _globals['_TOKENSEQUENCE']._serialized_end=2355
+  _globals['_PAYLOAD']._serialized_start=2357
+  _globals['_PAYLOAD']._serialized_end=2395
+  _globals['_CANCEL']._serialized_start=2397
+  _globals['_CANCEL']._serialized_end=2405
+  _globals['_GENERATERESPONSE']._serialized_start=2407
+  _globals['_GENERATERESPONSE']._serialized_end=2461
+  _globals['_UPDATE']._serialized_start=2464
+  _globals['_UPDATE']._serialized_end=2731
+  _globals['_PREFILL']._serialized_start=2734
+  _globals['_PREFILL']._serialized_end=2874
+  _globals['_LLMSERVICE']._serialized_start=3034
+  _globals['_LLMSERVICE']._serialized_end=3196
 # @@protoc_insertion_point(module_scope)

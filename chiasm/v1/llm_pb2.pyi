@@ -1,4 +1,5 @@
 from chiasm.v1 import common_pb2 as _common_pb2
+from chiasm.v1 import media_pb2 as _media_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -142,7 +143,7 @@ class Share(_message.Message):
     def __init__(self, images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
 
 class Image(_message.Message):
-    __slots__ = ("data", "size", "features", "max_tiles", "min_pixels", "max_pixels", "grid")
+    __slots__ = ("data", "size", "features", "max_tiles", "min_pixels", "max_pixels", "grid", "excerpt", "same_file_as")
     DATA_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
@@ -150,6 +151,8 @@ class Image(_message.Message):
     MIN_PIXELS_FIELD_NUMBER: _ClassVar[int]
     MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
     GRID_FIELD_NUMBER: _ClassVar[int]
+    EXCERPT_FIELD_NUMBER: _ClassVar[int]
+    SAME_FILE_AS_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     size: int
     features: _common_pb2.DataType
@@ -157,7 +160,9 @@ class Image(_message.Message):
     min_pixels: int
     max_pixels: int
     grid: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, data: _Optional[bytes] = ..., size: _Optional[int] = ..., features: _Optional[_Union[_common_pb2.DataType, str]] = ..., max_tiles: _Optional[int] = ..., min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., grid: _Optional[_Iterable[int]] = ...) -> None: ...
+    excerpt: _media_pb2.Excerpt
+    same_file_as: int
+    def __init__(self, data: _Optional[bytes] = ..., size: _Optional[int] = ..., features: _Optional[_Union[_common_pb2.DataType, str]] = ..., max_tiles: _Optional[int] = ..., min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., grid: _Optional[_Iterable[int]] = ..., excerpt: _Optional[_Union[_media_pb2.Excerpt, _Mapping]] = ..., same_file_as: _Optional[int] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("image", "row_start", "position", "length")
