@@ -21,6 +21,10 @@ class Fp8Weight:
     # fp32 [..., outputs, 1 or groups]
     scales: Tensor
 
+    def __post_init__(self) -> None:
+        """In memory, one group's scales for all outputs lie together, as cuBLAS needs them."""
+        object.__setattr__(self, "scales", self.scales.mT.contiguous().mT)
+
     @classmethod
     def quantize(cls, x: Tensor, *, grouped: bool = False) -> Self:
         width = x.shape[-1]

@@ -66,12 +66,11 @@ def fused_experts(tensors, *, inputs_first=False):
 
 
 def _fine_grained_fp8(name, weight):
+    from transformers import FineGrainedFP8Config
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-    quantizer = SimpleNamespace(quantization_config=SimpleNamespace(**FINE_GRAINED_FP8))
+    quantizer = SimpleNamespace(quantization_config=FineGrainedFP8Config())
     stored = Fp8Quantize(quantizer)._quantize_one(name, weight)
-    if len(stored) == 1:  # it is not made of whole blocks
-        return stored, weight
     return stored, Fp8Dequantize(quantizer)._dequantize_one(*stored.values(), torch.float32)
 
 

@@ -25,15 +25,15 @@ from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_argumen
 def _attend(
     total, mass, peak, q, last_visible, keys, values, table, start, stop, kv_head, scale,
     block_stride, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
-    MASKED: tl.constexpr,
+    KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Folds positions start..stop into the running softmax. Unless MASKED, all are visible."""
-    tokens, channels = tl.arange(0, BLOCK), tl.arange(0, PADDED)
+    tokens, channels = tl.arange(0, KEYS), tl.arange(0, PADDED)
     within = tokens[:, None] * SIZE + channels[None, :]
-    for index in range(start // BLOCK, tl.cdiv(stop, BLOCK)):
-        block = tl.load(table + index).to(tl.int64)
-        at = block * block_stride + kv_head * (BLOCK * SIZE)
-        positions = index * BLOCK + tokens
+    for index in range(start // KEYS, tl.cdiv(stop, KEYS)):
+        block = tl.load(table + index // (BLOCK // KEYS)).to(tl.int64)
+        at = block * block_stride + (kv_head * BLOCK + index % (BLOCK // KEYS) * KEYS) * SIZE
+        positions = index * KEYS + tokens
         if MASKED:
             inside = (positions < stop)[:, None] & (channels < SIZE)[None, :]
             k, v = (
@@ -64,31 +64,33 @@ def _attend(
 def _prefill(
     out, queries, keys, values, blocks, query_blocks, q_stride, scale, block_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK: tl.constexpr, QUERIES: tl.constexpr, PACKED: tl.constexpr, PDL: tl.constexpr,
+    BLOCK: tl.constexpr, KEYS: tl.constexpr, QUERIES: tl.constexpr, PACKED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    """One query block, for PACKED heads that share their keys."""
+    """QUERIES tokens of one query block, for PACKED heads that share their keys."""
     await_inputs(PDL)
     entry = query_blocks + 4 * tl.program_id(1)
-    count = tl.load(entry + 3)
-    if count == 0:
+    skipped = tl.program_id(2) * QUERIES
+    count = tl.minimum(tl.load(entry + 3) - skipped, QUERIES)
+    if count <= 0:
         return
-    table, position = blocks + tl.load(entry + 1), tl.load(entry + 2)
+    table, position = blocks + tl.load(entry + 1), tl.load(entry + 2) + skipped
     members, channels = tl.arange(0, PACKED * QUERIES), tl.arange(0, PADDED)[None, :]
     tokens, heads = members % QUERIES, (tl.program_id(0) * PACKED + members // QUERIES)[:, None]
-    rows = (tl.load(entry).to(tl.int64) + tokens)[:, None]
+    rows = (tl.load(entry).to(tl.int64) + skipped + tokens)[:, None]
     inside = (tokens < count)[:, None] & (channels < SIZE)
     q = tl.load(queries + rows * q_stride + heads * SIZE + channels, inside, 0.0)
     total = tl.zeros((PACKED * QUERIES, PADDED), tl.float32)
     mass = tl.zeros((PACKED * QUERIES,), tl.float32)
     peak = tl.full((PACKED * QUERIES,), -float("inf"), tl.float32)
-    kv_head, diagonal = tl.program_id(0) * PACKED // (HEADS // KV_HEADS), position // BLOCK * BLOCK
+    kv_head, diagonal = tl.program_id(0) * PACKED // (HEADS // KV_HEADS), position // KEYS * KEYS
     total, mass, peak = _attend(
         total, mass, peak, q, position + tokens, keys, values, table, 0, diagonal,
-        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, False,
+        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, KEYS, False,
     )  # fmt: skip
     total, mass, peak = _attend(
         total, mass, peak, q, position + tokens, keys, values, table, diagonal, position + count,
-        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, True,
+        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, KEYS, True,
     )  # fmt: skip
     tl.store(out + (rows * HEADS + heads) * SIZE + channels, total / mass[:, None], inside)
 
@@ -97,7 +99,8 @@ def _prefill(
 def _decode_split(
     out, parts, log_masses, queries, keys, values, blocks, decodes, splits, q_stride, scale,
     block_stride, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    PADDED: tl.constexpr, BLOCK: tl.constexpr, PADDED_GROUP: tl.constexpr, PDL: tl.constexpr,
+    PADDED: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, PADDED_GROUP: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """The query heads of one KV head form the rows of one product, so keys are read once."""
     kv_head, index = tl.program_id(0), tl.program_id(1)
@@ -118,7 +121,7 @@ def _decode_split(
     peak = tl.full((PADDED_GROUP,), -float("inf"), tl.float32)
     total, mass, peak = _attend(
         total, mass, peak, q, stop - 1 + 0 * members, keys, values, table, start, stop,
-        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, True,
+        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, KEYS, True,
     )  # fmt: skip
     result = total / mass[:, None]
     if is_whole:
@@ -185,10 +188,11 @@ def prefill_attention(
         return
     (_, heads, size), kv_heads = q.shape, keys.shape[1]
     packed, warps, stages = _prefill_config(q, heads // kv_heads)
-    _prefill[heads // packed, len(metadata.query_blocks)](
+    side = _block_side(q)
+    _prefill[heads // packed, len(metadata.query_blocks), QUERY_BLOCK_TOKENS // side](
         out, q, keys, values, metadata.blocks, metadata.query_blocks, q.stride(0),
         softmax_scale(size), keys.stride(0), heads, kv_heads, size, _padded(size), BLOCK_TOKENS,
-        QUERY_BLOCK_TOKENS, packed, num_warps=warps, num_stages=stages, **pdl_arguments(q.device),
+        side, side, packed, num_warps=warps, num_stages=stages, **pdl_arguments(q.device),
     )  # fmt: skip
 
 
@@ -208,7 +212,8 @@ def decode_attention(
     _decode_split[kv_heads, splits](
         out, parts, log_masses, q, keys, values, metadata.blocks, metadata.decodes, metadata.splits,
         q.stride(0), softmax_scale(size), keys.stride(0), heads, kv_heads, size, _padded(size),
-        BLOCK_TOKENS, group, num_stages=stages, maxnreg=registers, **pdl_arguments(q.device),
+        BLOCK_TOKENS, _block_side(q), group, num_stages=stages, maxnreg=registers,
+        **pdl_arguments(q.device),
     )  # fmt: skip
     rows, arguments = len(metadata.decodes), (out, parts, log_masses, metadata.decodes, heads, size)
     if rows <= 8:
@@ -227,6 +232,11 @@ def softmax_scale(head_size: int) -> float:
 def _padded(size: int) -> int:
     """`tl.dot` takes powers of two, from 16."""
     return max(16, 1 << (size - 1).bit_length())
+
+
+def _block_side(q: Tensor) -> int:
+    """Queries and keys in one product. Without tensor cores, a larger one would spill."""
+    return BLOCK_TOKENS if q.itemsize == 2 and gpus.has_tensor_cores(q.device) else 16
 
 
 def _prefill_config(q: Tensor, group: int) -> tuple[int, int, int]:

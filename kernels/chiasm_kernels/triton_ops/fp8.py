@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chiasm_kernels import gpus
 from chiasm_kernels.quantized import FP8_MAX, GROUP, Fp8Weight
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 from chiasm_kernels.triton_ops.matmul import matmul
@@ -39,9 +40,9 @@ def _quantize_rows(
         tl.store(target + index * BLOCK, rounded, index * BLOCK + columns < WIDTH)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _quantize_groups(
-    out, scales, x,
+    out, scales, x, rows,
     WIDTH: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, GATED: tl.constexpr,
     LARGEST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -55,9 +56,35 @@ def _quantize_groups(
         up = tl.load(source + WIDTH, columns < WIDTH, 0.0).to(tl.float32)
         part = (part * tl.sigmoid(part) * up).to(x.dtype.element_ty).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(part), 1), 1e-12) * (1.0 / LARGEST)
-    tl.store(scales + groups * tl.num_programs(0) + row, scale, groups * GROUP < WIDTH)
+    tl.store(scales + groups * rows + row, scale, groups * GROUP < WIDTH)
     rounded = part * tl.div_rn(1.0, scale)[:, None]
     tl.store(out + row * WIDTH + columns, rounded.to(out.dtype.element_ty), columns < WIDTH)
+
+
+def _cublas_has_groups(device: torch.device) -> bool:
+    """It is two to six times as fast as `matmul`, but only on Hopper and from CUDA 12.9."""
+    return gpus.is_hopper(device) and [*map(int, (torch.version.cuda or "0").split("."))] >= [12, 9]
+
+
+def _grouped_linear(
+    x: Tensor, weight: Fp8Weight, bias: Tensor | None, gated: bool, gated_input: bool
+) -> Tensor:
+    (tokens, _), (_, width), groups = x.shape, weight.shape, weight.scales.shape[1]
+    by_cublas = _cublas_has_groups(x.device) and width % GROUP == 0
+    rows = tokens + -tokens % 4 if by_cublas else tokens  # it takes rows in fours
+    rounded = x.new_empty(rows, width, dtype=weight.values.dtype)
+    scales = x.new_empty(groups, rows, dtype=torch.float32)
+    _quantize_groups[tokens, triton.cdiv(groups, 16)](
+        rounded, scales, x, rows, width, GROUP, 16, gated_input, FP8_MAX, **pdl_arguments(x.device)
+    )
+    if not by_cublas:
+        return matmul(rounded, weight, bias, gated=gated, x_scales=scales, dtype=x.dtype)
+    by_group = F.ScalingType.BlockWise1x128
+    out = F.scaled_mm(
+        rounded, weight.values.T, scales.T, by_group, weight.scales, by_group, output_dtype=x.dtype
+    )[:tokens]
+    out = out if bias is None else out.add_(bias)
+    return silu_mul(out) if gated else out
 
 
 def w8a8_linear(
@@ -69,14 +96,11 @@ def w8a8_linear(
     gated_input: bool = False,
 ) -> Tensor:
     assert x.is_contiguous()
-    rows, width, groups = len(x), weight.shape[1], weight.scales.shape[1]
-    rounded = x.new_empty(rows, width, dtype=weight.values.dtype)
-    scales = x.new_empty(groups, rows, dtype=torch.float32)
     if weight.grouped:
-        _quantize_groups[rows, triton.cdiv(groups, 16)](
-            rounded, scales, x, width, GROUP, 16, gated_input, FP8_MAX, **pdl_arguments(x.device)
-        )
-        return matmul(rounded, weight, bias, gated=gated, x_scales=scales, dtype=x.dtype)
+        return _grouped_linear(x, weight, bias, gated, gated_input)
+    rows, width = len(x), weight.shape[1]
+    rounded = x.new_empty(rows, width, dtype=weight.values.dtype)
+    scales = x.new_empty(rows, dtype=torch.float32)
     warps = 4 if width <= 8192 else 16
     _quantize_rows[(rows,)](
         rounded, scales, x, width, 256 * warps, gated_input, FP8_MAX,

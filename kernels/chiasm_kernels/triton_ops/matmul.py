@@ -83,6 +83,7 @@ def _matmul(
     # A gate's row and its up projection's are neighbours in the block.
     places = tl.arange(0, ROWS)[:, None]
     rows = tl.minimum(column + places // EACH, OUT - 1) + places % EACH * OUT
+    fp8_scales = rows + expert * (EACH * OUT * GROUPS)
     rows = rows.to(tl.int64) + expert * (EACH * OUT)
     inputs, depths = x + (results // FAN_OUT).to(tl.int64)[None, :] * IN, tl.arange(0, DEPTH)
     PADDED_IN: tl.constexpr = (IN + DEPTH - 1) // DEPTH * DEPTH
@@ -97,7 +98,7 @@ def _matmul(
             weight = _load_depth(weights + rows * IN, start + depths[None, :], IN, DEPTH)
             weight = widen(weight, values.dtype)
             if GROUPS > 1:
-                scale = tl.load(scales + rows * GROUPS + start // DEPTH)
+                scale = tl.load(scales + fp8_scales + start // DEPTH * (EACH * OUT))
                 if x_scales is not None:
                     scale *= tl.load(x_scales + start // DEPTH * tokens + results)[None, :]
                     total += tl.dot(weight, values) * scale

@@ -156,5 +156,5 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
 def _varlen_config(q: Tensor) -> tuple[int, int, int, int]:
     """Queries and keys in a block, warps, and pipeline stages."""
     if q.itemsize > 2 or not gpus.has_tensor_cores(q.device):
-        return 32, 32, 4, 1
-    return 128, 64, 8, 3
+        return 16, 16, 4, 1
+    return 128, 64, 4, 3

@@ -31,7 +31,7 @@ def _grouped_matvec(
         values = tl.load(
             weight + starts * IN + start + columns, inside, 0.0, eviction_policy="evict_first"
         )
-        at = starts * ((IN + GROUP - 1) // GROUP) + (start + runs) // GROUP
+        at = (start + runs) // GROUP * (EACH * OUT) + starts
         scale = tl.load(scales + at, start + runs < IN, 0.0)
         if start == 0:
             await_inputs(PDL)

@@ -163,7 +163,7 @@ def test_fp8_experts_that_are_fused_with_inputs_first(write_checkpoint, tmp_path
 
 
 def test_a_state_of_nan_does_not_taint_the_next_owner_of_its_blocks(write_checkpoint, tmp_path):
-    source, poison = write_checkpoint("tiny-qwen3.5-moe"), " aczz"
+    source, poison = write_checkpoint("tiny-qwen3.5-moe"), " abzz"
     (token,) = reference_of(source).processor.tokenizer.encode(poison)
 
     def poisoned(tensors):
