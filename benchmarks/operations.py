@@ -1,11 +1,12 @@
-"""Times each kernel against its reference op and PyTorch's built-in, at the InternVL3-8B sizes.
+"""Times each kernel against PyTorch's built-in, at the sizes of InternVL3-8B and Qwen3.5-9B.
 
     python -m benchmarks.operations
 
-The last column is the kernel's share of the ceiling that binds it, as measured on this card.
+The last column is the kernel's share of the ceiling that binds it, as measured on this GPU.
 Each case cycles through several copies of its inputs, which keeps all but the smallest out of L2.
 """
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,8 +15,9 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.timing import graph_ms, replay_ms
-from chiasm_kernels import BLOCK_TOKENS, reference, triton_ops
-from chiasm_kernels.attention_metadata import plan_attention
+from chiasm_kernels import BLOCK_TOKENS, plan_varlen, reference, triton_ops
+from chiasm_kernels.attention_metadata import decode_wave, plan_attention
+from chiasm_kernels.recurrent import DeltaNetWeights, StateCache, plan_states
 
 HIDDEN, MLP, HEADS, KV_HEADS, SIZE, VOCAB, PROMPT = 3584, 18944, 28, 4, 128, 151674, 2358
 COPIES = 6
@@ -75,27 +77,40 @@ def rope():
     return Case("rope_and_store", arguments, None, 2 * qkv.nbytes)
 
 
-def attention(sequences, cached, new):
+def attention(sequences, cached, new, heads=HEADS, size=SIZE):
     """The built-in is cuDNN on contiguous keys, which a server would first have to gather."""
     blocks = -(-(cached + new) // BLOCK_TOKENS)
     tables = [(cached, new, range(n * blocks, (n + 1) * blocks)) for n in range(sequences)]
     q, cache = (
-        normal(sequences * new, HEADS, SIZE),
-        normal(2, sequences * blocks, KV_HEADS, BLOCK_TOKENS, SIZE),
+        normal(sequences * new, heads, size),
+        normal(2, sequences * blocks, KV_HEADS, BLOCK_TOKENS, size),
     )
-    dense = normal(2, sequences, KV_HEADS, cached + new, SIZE)
+    dense = normal(2, sequences, KV_HEADS, cached + new, size)
 
     def builtin():
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            batched = q.view(sequences, new, HEADS, SIZE).transpose(1, 2)
+            batched = q.view(sequences, new, heads, size).transpose(1, 2)
             return F.scaled_dot_product_attention(
                 batched, *dense, is_causal=new > 1, enable_gqa=True
             )
 
-    arguments = q, *cache, plan_attention(tables, KV_HEADS).to(DEVICE), torch.empty_like(q)
+    metadata = plan_attention(tables, decode_wave(DEVICE, KV_HEADS, size)).to(DEVICE)
+    arguments = q, *cache, metadata, torch.empty_like(q)
     flops = 4 * q.numel() * (cached + new // 2)
     operation = "decode_attention" if new == 1 else "prefill_attention"
     return Case(operation, arguments, builtin, dense.nbytes, flops)
+
+
+def deltanet(sequences, new):
+    heads, size, channels = 32, 128, 64 * 128
+    rates = -torch.rand(heads, device=DEVICE)
+    weights = DeltaNetWeights(16, size, normal(4, channels), rates, rates, normal(size), 1e-6)
+    record = 4 * size * size + 3 * 3 * size * 2
+    pool = torch.zeros(sequences, heads * record // 2, dtype=torch.bfloat16, device=DEVICE)
+    states = plan_states((([n], [(new, [n])]) for n in range(sequences)), array("i"))
+    qkvz, gates = normal(sequences * new, channels + heads * size), normal(sequences * new, 64)
+    arguments = qkvz, gates, weights, StateCache.of(pool, record, first_record=0), states.to(DEVICE)
+    return Case("deltanet", arguments, None, 2 * pool.nbytes + qkvz.nbytes * 4 // 3)
 
 
 def tower_mlp():
@@ -112,6 +127,16 @@ def tower_attention():
     qkv = normal(8, 1025, 3, 16, 64).unbind(2)
     flops = 4 * qkv[0].numel() * 1025
     return Case("tile_attention", qkv, lambda: reference.tile_attention(*qkv), flops=flops)
+
+
+def native_tower_attention(patches):
+    qkv = normal(patches, 3, 16, 72).unbind(1)
+    table = torch.tensor(plan_varlen([patches]), dtype=torch.int32, device=DEVICE).view(-1, 4)
+
+    def builtin():
+        return reference.tile_attention(*(x[None] for x in qkv))
+
+    return Case("varlen_attention", (*qkv, table), builtin, flops=4 * qkv[0].numel() * patches)
 
 
 def sample(temperature, top_p):
@@ -149,8 +174,13 @@ CASES = {
     "decode_attention, 128 × 680": lambda: attention(128, 679, 1),
     "decode_attention, 64 × 2400": lambda: attention(64, 2399, 1),
     f"prefill_attention, {PROMPT}": lambda: attention(1, 0, PROMPT),
+    "decode_attention, 128 × 680, heads of 256": lambda: attention(128, 679, 1, 16, 256),
+    "prefill_attention, 4096, heads of 256": lambda: attention(1, 0, 4096, 16, 256),
+    "deltanet, 128 decodes": lambda: deltanet(128, 1),
+    "deltanet, prefill of 2048": lambda: deltanet(1, 2048),
     "activated_linear, 8 tiles": tower_mlp,
     "tile_attention, 8 tiles": tower_attention,
+    "varlen_attention, 5600 patches": lambda: native_tower_attention(5600),
     "sample, 128 greedy": lambda: sample(0, 1),
     "sample, 128 with top-p": lambda: sample(1, 0.9),
     "resize, 1600×900": resize,
@@ -167,13 +197,11 @@ def ceilings():
 
 
 def row(name, cases, bandwidth, rate):
-    def each(ops):
+    def each():
         for case in cases:
-            getattr(ops, case.operation)(*case.arguments)
+            getattr(triton_ops, case.operation)(*case.arguments)
 
-    kernel_us = 1e3 * graph_ms(lambda: each(triton_ops)) / COPIES
-    # Some reference ops read on the host, so none is timed in a graph.
-    twin_us = 1e3 * replay_ms(lambda: each(reference), repeats=1) / COPIES
+    kernel_us = 1e3 * graph_ms(each) / COPIES
     builtin = "none"
     if cases[0].builtin:
         builtin = f"{1e3 * graph_ms(lambda: [case.builtin() for case in cases]) / COPIES:.0f}"
@@ -181,14 +209,14 @@ def row(name, cases, bandwidth, rate):
         (cases[0].size_bytes / bandwidth, "memory"), (cases[0].flops / rate, "FLOP/s")
     )
     share = f"{floor_us / kernel_us:.0%} of {bound}"
-    return f"| {name} | {kernel_us:.0f} | {twin_us:.0f} | {builtin} | {share} |"
+    return f"| {name} | {kernel_us:.0f} | {builtin} | {share} |"
 
 
 @torch.inference_mode()
 def main():
     bandwidth, rate = ceilings()
     print(f"{torch.cuda.get_device_name()}: {bandwidth / 1e6:.2f} TB/s, {rate / 1e6:.0f} TFLOP/s\n")
-    print("| Operation | Kernel, µs | Twin, µs | Built-in, µs | Share |\n|---|---|---|---|---|")
+    print("| Operation | Kernel, µs | Built-in, µs | Share |\n|---|---|---|---|")
     for name, make in CASES.items():
         print(row(name, [make() for _ in range(COPIES)], bandwidth, rate), flush=True)
 

@@ -1,6 +1,7 @@
-"""Runs the five workloads against several servers in turn, and compares them.
+"""Runs the workloads of load.py against several servers in turn, and compares them.
 
     python -m benchmarks.race results \\
+        --server "vLLM=vllm serve MODEL --port 23333" \\
         --server "LMDeploy=python -m lmdeploy serve api_server MODEL --backend pytorch" \\
         --server "Chiasm=chiasm serve MODEL"
 
@@ -24,6 +25,8 @@ FIGURES = [
     ("chat", "tokens_per_s", "tokens/s", True),
     ("mixed", "gap_p99_ms", "p99 gap, ms", False),
     ("mixed", "photo_ttft_p50_ms", "photo first token, ms", False),
+    ("pages", "requests_per_s", "requests/s", True),
+    ("long", "requests_per_s", "requests/s", True),
     ("start-up", "seconds", "seconds", False),
 ]
 
@@ -67,10 +70,10 @@ def plot(results, path):
     except ImportError:
         print("No plot: matplotlib is not installed.")
         return
-    figure = Figure(figsize=(12, 5), layout="constrained")
+    figure = Figure(figsize=(15, 5), layout="constrained")
     colours = [f"C{index}" for index in range(len(results))]
     for index, (label, values, more_is_better) in enumerate(rows_of(results), 1):
-        axes = figure.add_subplot(2, 4, index)
+        axes = figure.add_subplot(2, 5, index)
         axes.bar_label(axes.bar(list(results), values, color=colours))
         axes.set_title(f"{label}\n{'higher' if more_is_better else 'lower'} is better", fontsize=10)
         axes.set_yticks([])

@@ -43,7 +43,7 @@ def test_a_rank_never_serves_on_after_a_sticky_error(tiny, reference, tmp_path):
         reference.check([user(picture(0))], server.chat([user(picture(0))]))
 
 
-def test_without_a_compiler_for_triton_the_twins_serve(tiny, reference, tmp_path):
+def test_without_a_compiler_for_triton_the_reference_ops_serve(tiny, reference, tmp_path):
     env = {"CC": "/bin/false", "TRITON_CACHE_DIR": str(tmp_path)}
     with serving(tiny, "--dtype=float16", "--kv-cache-tokens=4096", env=env) as server:
         assert "falls back" in server.log and "CUDA graphs are off" in server.log
