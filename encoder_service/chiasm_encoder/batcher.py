@@ -31,6 +31,8 @@ class EncodeTask(NamedTuple):
     result: "asyncio.Future[TileResult]"
     # The lowest goes first: prefill needs images in the order asked for, not in that of decoding.
     order: int = 0
+    # The number of its LoRA adapter. A batch has one.
+    adapter: int = 0
 
 
 class Batcher:
@@ -96,7 +98,8 @@ class Batcher:
         self._receive()
         began, launched = time.monotonic(), self._launched
         if batch := self._take_batch():
-            launched.append((batch, self._runner.launch([task.pixels for task in batch])))
+            tiles = [task.pixels for task in batch]
+            launched.append((batch, self._runner.launch(tiles, batch[0].adapter)))
         if self._step_large():
             while launched:
                 self._collect()
@@ -120,9 +123,10 @@ class Batcher:
         self._waiting.sort(key=lambda task: task.order)
 
     def _take_batch(self) -> list[EncodeTask]:
-        """The oldest tiles that fit the budget. Large ones stay behind."""
+        """The oldest tiles that fit the budget. Large ones, and other adapters', stay behind."""
         runner = self._runner
         candidates = [task for task in self._waiting if task.rows <= runner.large_rows]
+        candidates = [task for task in candidates if task.adapter == candidates[0].adapter]
         total = sum(task.rows for task in candidates)
         # Batches of equal size: nine tiles go as five and four, not as eight and one.
         target = total / max(1, math.ceil(total / runner.batch_rows))
@@ -143,7 +147,7 @@ class Batcher:
             if (oldest := next(large, None)) is None:
                 return False
             self._remove([oldest])
-            self._large = oldest, self._runner.run_in_steps(oldest.pixels)
+            self._large = oldest, self._runner.run_in_steps(oldest.pixels, oldest.adapter)
         task, steps = self._large
         if task.result.done():  # cancelled
             self._large = None

@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from chiasm.core import images
+from chiasm.core.media.files import Pixels
 from chiasm.device.copier import Copier
 from chiasm.models import TilePlan, VisionSpec
 from chiasm_encoder import jpeg
@@ -22,7 +23,7 @@ from chiasm_kernels import Kernels
 from chiasm_kernels.reference import FILTER_SUPPORT
 
 Picture = TypeVar("Picture")
-# Each is [height, width, 3], by its number in the plan.
+# Each is [height, width, 3], or of a video [height, width, frames, 3], by its number in the plan.
 Tiles = dict[int, Tensor]
 
 # A picture this many times taller than wide is made short first, or widening it would fill the GPU.
@@ -94,13 +95,29 @@ class Preprocessor:
         """From uint8 [height, width, 3] on the device."""
         return self._cut(pixels, plan, wanted, self._resize_on_gpu, lambda pixels: pixels)
 
+    def tiles_of_frames(
+        self, frames: Sequence[Pixels], plan: TilePlan, wanted: Sequence[int]
+    ) -> Tiles:
+        """From a rendered page, or from the frames that one of the tower's patches spans."""
+        each = [self._tiles_of_frame(frame, plan, wanted) for frame in frames]
+        if len(each) == 1:
+            return each[0]
+        return {tile: torch.stack([tiles[tile] for tiles in each], 2) for tile in wanted}
+
+    def _tiles_of_frame(self, frame: Pixels, plan: TilePlan, wanted: Sequence[int]) -> Tiles:
+        if not self._on_gpu:
+            picture = Image.frombytes("RGB", frame.size, frame.data)
+            return self._cut(picture, plan, wanted, self._resize_on_cpu, _to_tensor)
+        levels = np.frombuffer(frame.data, np.uint8).reshape(frame.size[1], frame.size[0], 3)
+        return self._upload_and_cut(torch.from_numpy(levels), plan, wanted)
+
     def _tiles_of_any_file(self, data: bytes, plan: TilePlan, wanted: Sequence[int]) -> Tiles:
-        picture = images.decode(data)
-        decoded = _to_tensor(picture)
+        return self._upload_and_cut(_to_tensor(images.decode(data)), plan, wanted)
+
+    def _upload_and_cut(self, decoded: Tensor, plan: TilePlan, wanted: Sequence[int]) -> Tiles:
+        size = decoded.shape[1], decoded.shape[0]
         with self._device_lock:
-            return self.tiles_of_pixels(
-                self._fill(self._empty(picture.size), decoded), plan, wanted
-            )
+            return self.tiles_of_pixels(self._fill(self._empty(size), decoded), plan, wanted)
 
     def _lines_for_top(self, plan: TilePlan, height: int) -> int:
         """How many of the picture's lines the resize filter reaches from the top row of tiles."""

@@ -37,7 +37,7 @@ class Launched:
     # On the device, in the tower's dtype.
     features: Tensor
     # On the host, and complete at `event`.
-    features_fp16: Tensor
+    on_host: Tensor
     peaks: Tensor
     event: torch.cuda.Event | None
 
@@ -73,6 +73,10 @@ class TowerRunner:
         # Grows with each step of the tower; the watchdog reads it.
         self.progress = 0
         self._on_gpu = tower.device.type == "cuda"
+        # A float32 tower of native resolution keeps its precision: rounding its features can change
+        # which experts the decoder routes them to.
+        exact = tower.dtype == torch.float32 and tower.spec.tile_px is None
+        self._host_dtype = torch.float32 if exact else torch.float16
         self._copier = Copier(tower.device)
         self._graphs: dict[int, _Graph] = {}
         # The smallest bucket's one tile, and its feature rows.
@@ -87,8 +91,9 @@ class TowerRunner:
         open_device(str(self.tower.device))
 
     @torch.inference_mode()
-    def launch(self, tiles: Sequence[Tensor]) -> Launched:
+    def launch(self, tiles: Sequence[Tensor], adapter: int = 0) -> Launched:
         """On a GPU this returns before the batch is computed."""
+        self.tower.use_adapter(adapter)
         rows = [self.tower.rows(tile) for tile in tiles]
         total = sum(rows)
         inputs = self.tower.pack(tiles, padded := self._padded(total))
@@ -100,15 +105,15 @@ class TowerRunner:
             features, peaks = (output[:total].clone() for output in graph.outputs)
         else:
             features, peaks = (output[:total] for output in self._forward(inputs))
-        (features_fp16, peaks), event = self._copier.download([features.half(), peaks])
-        return Launched(rows, features, features_fp16, peaks, event)
+        (on_host, peaks), event = self._copier.download([features.to(self._host_dtype), peaks])
+        return Launched(rows, features, on_host, peaks, event)
 
     def collect(self, launched: Launched) -> Iterator[TileResult]:
         """Waits for the batch, and yields each tile's result."""
         if launched.event is not None:
             launched.event.synchronize()
         self.progress += 1
-        features, peaks, first = launched.features_fp16.numpy(), launched.peaks.numpy(), 0
+        features, peaks, first = launched.on_host.numpy(), launched.peaks.numpy(), 0
         for count in launched.rows:
             rows, first = slice(first, first + count), first + count
             if fault := self._fault(peaks[rows]):
@@ -119,7 +124,7 @@ class TowerRunner:
                 # Pinning new memory takes milliseconds, so the cache must not keep this buffer.
                 yield features[rows].copy()
 
-    def run_in_steps(self, tile: Tensor) -> Generator[None, None, TileResult]:
+    def run_in_steps(self, tile: Tensor, adapter: int = 0) -> Generator[None, None, TileResult]:
         """Encodes one large tile, pausing after each step so that batches can run in between.
 
         The host stays one step ahead of the GPU, so such a batch queues behind one step only.
@@ -128,6 +133,7 @@ class TowerRunner:
         steps = self.tower.forward(self.tower.pack([tile], self._padded(total)))
         previous = None
         while True:
+            self.tower.use_adapter(adapter)  # a batch in between may have had another
             try:
                 next(steps)
             except StopIteration as end:
@@ -147,7 +153,8 @@ class TowerRunner:
         """Into pageable memory: torch would never give back so large a pinned buffer."""
         if fault := self._fault(peaks):
             return fault
-        rows = np.empty(features.shape, "f4" if peaks[:, 1].max() > _FLOAT16_MAX else "f2")
+        in_float32 = self._host_dtype == torch.float32 or peaks[:, 1].max() > _FLOAT16_MAX
+        rows = np.empty(features.shape, "f4" if in_float32 else "f2")
         step = max(1, _DOWNLOAD_BYTES // rows[0].nbytes)
         parts = zip(torch.from_numpy(rows).split(step), features.split(step), strict=True)
         for target, source in parts:
@@ -202,7 +209,7 @@ class TowerRunner:
         for rows in sizes:
             list(self.collect([self.launch(tower.grey_tiles(rows)) for _ in range(2)][-1]))
         if tower.spec.tile_px is None:
-            list(self.run_in_steps(*tower.grey_tiles(self.large_rows + 1)))
+            list(self.run_in_steps(tower.grey_tiles(self.large_rows + 1)[0]))
 
     def _capture(self, inputs: list[Tensor], outputs: Encoded, pool: Any) -> None:
         """All graphs use the largest one's inputs and outputs: their own would take gigabytes."""

@@ -4,14 +4,18 @@ import asyncio
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from chiasm.core.errors import FatalError
+from chiasm.core.media import Workers
+from chiasm.device.adapters import AdapterWeights
 from chiasm.device.hardware import choose_dtype, open_device, out_of_memory, require_kernels
 from chiasm.device.weights import Weights
 from chiasm.models import ModelSpec, describe
+from chiasm.models.adapters import Adapters, open_adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.observe.metrics import Metrics
 from chiasm.observe.observer import observing
@@ -22,16 +26,19 @@ from chiasm.planning.placement import count_gpus, place
 from chiasm.runtime import heap
 from chiasm.transport.rpc import Server
 from chiasm_encoder.batcher import Batcher
-from chiasm_encoder.cache import FeatureCache
+from chiasm_encoder.cache import LruCache
 from chiasm_encoder.canary import watch_for_drift
-from chiasm_encoder.encoder import Encoder
+from chiasm_encoder.encoder import RENDER_THREADS, Encoder
+from chiasm_encoder.files import FileStore
 from chiasm_encoder.preprocessor import Preprocessor
-from chiasm_encoder.runner import TowerRunner
+from chiasm_encoder.runner import Rows, TowerRunner
 from chiasm_encoder.servicer import SERVICE, Servicer
-from chiasm_encoder.tower import load_tower
+from chiasm_encoder.tower import VisionTower, load_tower
 from chiasm_encoder.tower.selection import select_tower_kernels
 
 log = logging.getLogger(__name__)
+
+_NO_ADAPTERS = Adapters()
 
 
 class Loaded(NamedTuple):
@@ -41,6 +48,8 @@ class Loaded(NamedTuple):
     dtype: str
     # The kernels that failed their check, each with the reason.
     fallbacks: dict[str, str]
+    # By each LoRA adapter's name, its number in the tower: 0 if it changes only the decoder.
+    adapters: dict[str, int]
 
 
 async def serve(
@@ -59,8 +68,11 @@ async def serve(
         observer.problem = lambda: server.problem
         await server.start()
         identity = await asyncio.to_thread(checkpoint.identity, weights=True)
-        encoder, dtype, fallbacks = await asyncio.to_thread(load, checkpoint, spec, compute, own)
-        servicer.attach(encoder, identity, fallbacks)
+        adapters = await asyncio.to_thread(open_adapters, common.adapters())
+        identity = await asyncio.to_thread(adapters.identify, identity)
+        loaded = await asyncio.to_thread(load, checkpoint, spec, compute, own, adapters)
+        encoder, dtype, fallbacks, _ = loaded
+        servicer.attach(encoder, identity, fallbacks, loaded.adapters)
         observer.problem = lambda: server.problem or encoder.batcher.problem
         _publish(encoder, fallbacks, observer.metrics)
         heap.freeze()
@@ -76,6 +88,8 @@ async def serve(
         except asyncio.CancelledError:
             await server.refuse("shutting down")
             await server.grpc.stop(common.drain_timeout)
+        finally:
+            encoder.files.workers.close()
 
 
 def _publish(encoder: Encoder, fallbacks: dict[str, str], metrics: Metrics) -> None:
@@ -89,7 +103,11 @@ def _publish(encoder: Encoder, fallbacks: dict[str, str], metrics: Metrics) -> N
 
 
 def load(
-    checkpoint: Checkpoint, spec: ModelSpec, compute: ComputeOptions, own: EncoderOptions
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    compute: ComputeOptions,
+    own: EncoderOptions,
+    adapters: Adapters = _NO_ADAPTERS,
 ) -> Loaded:
     """Builds an encoder, warmed up. It serves once its batcher runs."""
     vision = spec.vision
@@ -106,7 +124,9 @@ def load(
     on_gpu = device.type == "cuda"
     try:
         weights = Weights(checkpoint, spec, device, dtype)
-        tower = load_tower(vision, spec.decoder.hidden, weights, kernels)
+        lora = AdapterWeights(adapters, spec, device, dtype)
+        tower = load_tower(vision, spec.decoder.hidden, weights, kernels, lora)
+        separators = [_separators(tower, number) for number in range(1 + len(adapters))]
         if compute.require_kernels:
             require_kernels(kernels.fallbacks)
         graphs = kernels.capturable and not compute.eager_mode
@@ -118,19 +138,26 @@ def load(
             "The vision tower", device, "Free that GPU, or choose another with --encoder-device."
         ) from None
     threads = min(8, os.cpu_count() or 1)
-    pool = ThreadPoolExecutor(threads, "decode", initializer=open_device, initargs=(name,))
-    separators = tower.separators.float().cpu()
-    if separators.half().isfinite().all():
-        separators = separators.half()
+    pool = partial(ThreadPoolExecutor, initializer=open_device, initargs=(name,))
     encoder = Encoder(
         vision,
-        separators.numpy(),
+        separators,
         Preprocessor(vision, device, kernels),
         Batcher(runner, compute.stall_timeout),
-        FeatureCache(own.feature_cache_mib << 20),
-        pool,
+        LruCache(own.feature_cache_mib << 20),
+        FileStore(Workers(threads + 1)),
+        pool(threads, "decode"),
+        pool(RENDER_THREADS, "render"),
     )
-    return Loaded(encoder, dtype_name, kernels.fallbacks)
+    numbers = {a.name: n if lora.adapts_tower(n) else 0 for n, a in enumerate(adapters, 1)}
+    return Loaded(encoder, dtype_name, kernels.fallbacks, numbers)
+
+
+def _separators(tower: VisionTower, adapter: int) -> Rows:
+    tower.use_adapter(adapter)
+    rows = tower.separators().float().cpu()
+    tower.use_adapter(0)
+    return (rows.half() if rows.half().isfinite().all() else rows).numpy()
 
 
 def _reserve(size_bytes: int, device: torch.device) -> None:

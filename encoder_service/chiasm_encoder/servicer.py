@@ -12,10 +12,11 @@ from chiasm.core.generation import ImageLimits
 from chiasm.models.checkpoint import Identity
 from chiasm.observe.observer import Call, Observer, Outcome
 from chiasm.observe.origin import Origin
-from chiasm.transport import codec
+from chiasm.transport import codec, excerpts
 from chiasm.transport.rpc import Server
 from chiasm.v1 import common_pb2, encoder_pb2, encoder_pb2_grpc
-from chiasm_encoder.encoder import Encoder
+from chiasm_encoder.encoder import Encoder, Source
+from chiasm_encoder.files import MissingFileError
 from chiasm_encoder.runner import Rows
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Servicer:
     _encoder: Encoder
     _identity: Identity
     _fallbacks: dict[str, str]
+    _adapters: dict[str, int]
 
     def __init__(self, server: Server, columns: int, observer: Observer) -> None:
         self._observer = observer
@@ -40,7 +42,15 @@ class Servicer:
         self._calls = 0
         encoder_pb2_grpc.add_EncoderServiceServicer_to_server(self, server.grpc)
 
-    def attach(self, encoder: Encoder, identity: Identity, fallbacks: dict[str, str]) -> None:
+    def attach(
+        self,
+        encoder: Encoder,
+        identity: Identity,
+        fallbacks: dict[str, str],
+        adapters: dict[str, int],
+    ) -> None:
+        """`adapters` has the tower's number for each LoRA adapter's name."""
+        self._adapters = {"": 0, **adapters}
         self._encoder, self._identity, self._fallbacks = encoder, identity, fallbacks
 
     async def Info(
@@ -60,6 +70,14 @@ class Servicer:
             kernel_fallbacks=self._fallbacks,
         )
 
+    async def Store(
+        self, request: encoder_pb2.StoreRequest, context: _Context
+    ) -> encoder_pb2.StoreResponse:
+        if refusal := self._server.refusal():
+            await codec.abort(context, refusal)
+        await self._encoder.store(request.file, request.cache_salt)
+        return encoder_pb2.StoreResponse()
+
     async def Encode(self, request: encoder_pb2.EncodeRequest, context: _Context) -> None:
         if refusal := self._server.refusal():
             await codec.abort(context, refusal)
@@ -71,6 +89,10 @@ class Servicer:
             try:
                 await self._stream(request, context, call.began, stages_s)
                 outcome = "ok"
+            except MissingFileError:
+                outcome = "ok"  # the usual answer to the first call about a file
+                context.set_code(grpc.StatusCode.NOT_FOUND)
+                context.set_details("This encoder lacks the file. Store it, and call again.")
             except ChiasmError as error:
                 outcome = error
             except grpc.aio.InternalError:  # a write fails in this way when the caller has left
@@ -83,6 +105,18 @@ class Servicer:
         if isinstance(outcome, ChiasmError):
             await codec.abort(context, outcome)
 
+    async def _open(self, request: encoder_pb2.EncodeRequest) -> Source:
+        if (adapter := self._adapters.get(request.adapter)) is None:
+            message = f"This encoder has no adapter named {request.adapter[:100]!r}."
+            raise ChiasmError(Code.MODEL_NOT_FOUND, message)
+        limits = ImageLimits(request.max_tiles, request.min_pixels, request.max_pixels)
+        salt = request.cache_salt
+        if not request.HasField("excerpt"):
+            return await self._encoder.open(request.image, limits, salt, adapter)
+        digest = request.file_digest or await self._encoder.store(request.image, salt)
+        excerpt = excerpts.of_message(request.excerpt)
+        return self._encoder.open_excerpt(digest, excerpt, limits, salt, adapter)
+
     async def _stream(
         self,
         request: encoder_pb2.EncodeRequest,
@@ -90,12 +124,7 @@ class Servicer:
         began: float,
         stages_s: dict[str, float],
     ) -> None:
-        limits = ImageLimits(
-            max_tiles=request.max_tiles,
-            min_pixels=request.min_pixels,
-            max_pixels=request.max_pixels,
-        )
-        source = await self._encoder.open(request.image, limits, request.cache_salt)
+        source = await self._open(request)
         stop = request.row_stop if request.HasField("row_stop") else source.plan.rows
         tiles = self._encoder.encode(source, range(request.row_start, stop))
         async with contextlib.aclosing(tiles):

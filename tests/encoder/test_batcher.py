@@ -21,7 +21,7 @@ class TowerRunner:
     def attach(self):
         pass
 
-    def launch(self, tiles):
+    def launch(self, tiles, adapter):
         self.batches.append(tiles)
         return SimpleNamespace(tiles=tiles, ready=lambda: len(self.batches) >= self.ready_after)
 
@@ -29,7 +29,7 @@ class TowerRunner:
         self._wait()
         return [tile.upper() for tile in launched.tiles]
 
-    def run_in_steps(self, tile):
+    def run_in_steps(self, tile, adapter):
         for _ in range(50):
             self.batches.append([tile])
             self._wait()

@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from chiasm.v1 import common_pb2, encoder_pb2
-from chiasm_encoder.cache import ExpiringCache, FeatureCache
+from chiasm_encoder.cache import ExpiringCache, LruCache
 from tests.support.pictures import file_of, picture, user
 
 
@@ -91,7 +91,7 @@ def test_bad_requests(server, fields, code):
 
 
 def test_an_entry_that_can_never_fit_evicts_nothing():
-    cache = FeatureCache(limit_bytes=100_000)
+    cache = LruCache(limit_bytes=100_000)
     cache.put("small", np.zeros((8, 8), np.float16))
     cache.put("huge", np.zeros((1000, 1000), np.float16))
     assert cache.get("small") is not None and cache.get("huge") is None
@@ -109,7 +109,7 @@ def test_an_expiring_entry_leaves_after_its_lifetime():
 
 
 def test_the_cache_drops_the_least_recently_used_beyond_its_bytes():
-    cache, rows = FeatureCache(limit_bytes=100_000), np.zeros((128, 128), np.float16)
+    cache, rows = LruCache(limit_bytes=100_000), np.zeros((128, 128), np.float16)
     for key in "abca":
         cache.get(key)
         cache.put(key, rows)

@@ -35,7 +35,7 @@ class _Server:
                 self._reader = module.Reader(data)
             value, pixels = getattr(self._reader, job.method)(*job.arguments), b""
             if isinstance(value, Image.Image):
-                value, pixels = value.size, value.tobytes()
+                pixels, value = value.tobytes(), value.size
         except ChiasmError as error:
             return Reply(problem=error.message.removeprefix("it ")), b""
         except MemoryError:

@@ -7,10 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from chiasm.device.weights import Weights, with_progress
-from chiasm.models import VisionSpec
+from chiasm.device.weights import with_progress
 from chiasm_encoder.tower.layers import Reader
-from chiasm_kernels import Kernels
 
 
 class Encoded(NamedTuple):
@@ -26,25 +24,37 @@ Steps = Generator[None, None, Encoded]
 
 
 class VisionTower(ABC):
-    """A vision transformer with its projector. A tile is [height, width, 3] levels of 0 to 255."""
+    """A vision transformer with its projector.
+
+    A tile is [height, width, 3] levels of 0 to 255, or of a video [height, width, frames, 3].
+    """
 
     # The batch sizes, in feature rows and ascending, to which a GPU pads its batches.
     buckets: Sequence[int]
 
-    def __init__(self, spec: VisionSpec, columns: int, weights: Weights, kernels: Kernels) -> None:
-        self.spec = spec
-        self.device, self.dtype = weights.device, weights.dtype
+    def __init__(self, read: Reader, columns: int) -> None:
+        self.spec = spec = read.spec
+        self.device, self.dtype = read.weights.device, read.weights.dtype
         self.pixel_dtype = torch.float32 if spec.raw_thumbnail else torch.uint8
-        # The feature rows that `tiling.SEPARATORS` stands for.
-        self.separators = torch.empty(0, columns)
-        self._kernels = kernels
+        self._columns = columns
+        self._kernels = read.kernels
+        self._selection, self._adapter = read.selection, 0
         self._mean = 255 * torch.tensor(spec.mean, device=self.device)
         self._gain = 1 / (255 * torch.tensor(spec.std, device=self.device))
-        self._patch_embedding = Reader(spec, weights, kernels).patch_embedding()
+        self._patch_embedding = read.patch_embedding()
         self._layers = [
-            Reader(spec, weights, kernels, index).layer()
-            for index in with_progress(spec.used_layers, "vision tower")
+            read.at(index).layer() for index in with_progress(spec.used_layers, "vision tower")
         ]
+
+    def use_adapter(self, number: int) -> None:
+        """Chooses the LoRA adapter for all that is launched from now on. 0 is the base model."""
+        if number != self._adapter:
+            self._selection.ids.fill_(number)
+            self._adapter = number
+
+    def separators(self) -> Tensor:
+        """The feature rows that `tiling.SEPARATORS` stands for."""
+        return torch.empty(0, self._columns * (1 + len(self.spec.deepstack)))
 
     def rows(self, tile: Tensor) -> int:
         """The feature rows that the tile gives."""

@@ -1,15 +1,17 @@
 """The parts that every vision transformer shares, and how they are read from a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from chiasm.device.adapters import AdapterWeights
 from chiasm.device.weights import Weights
 from chiasm.models import VisionSpec
 from chiasm_encoder.tower.selection import select_norm
-from chiasm_kernels import Kernels, Linear, make_linear
+from chiasm_kernels import AdapterSelection, Kernels, Linear, make_linear
 from chiasm_kernels.probes import Operation
 
 # Tensor cores need a matrix's rows aligned, which Qwen2.5-VL's MLP of 3420 is not.
@@ -101,7 +103,12 @@ class Reader:
     spec: VisionSpec
     weights: Weights
     kernels: Kernels
+    adapters: AdapterWeights | None
+    selection: AdapterSelection
     index: int = 0
+
+    def at(self, index: int) -> "Reader":
+        return replace(self, index=index)
 
     def tensor(self, role: str) -> Tensor:
         return self.weights.read(self.spec.tensors[role].format(self.index))
@@ -133,15 +140,15 @@ class Reader:
         return (lambda x: linear(F.pad(x, padding))) if any(padding) else linear
 
     def layer(self) -> Layer:
-        qkv = self._affine("qkv") if "qkv" in self.spec.tensors else self._joined("q", "k", "v")
+        qkv = ["qkv"] if "qkv" in self.spec.tensors else ["q", "k", "v"]
         up, down = self._mlp() if self.spec.activation else self._gated_mlp()
         return Layer(
             attention_norm=self.norm("attention_norm"),
-            qkv=make_linear(self.kernels, *qkv),
+            qkv=self._linear(*qkv),
             # transformers fixes this eps.
             q_norm=self.optional_norm("q_norm", eps=1e-6, center=False),
             k_norm=self.optional_norm("k_norm", eps=1e-6, center=False),
-            out=make_linear(self.kernels, *self._affine("out")),
+            out=self._linear("out"),
             attention_scale=self.optional("attention_scale"),
             mlp_norm=self.norm("mlp_norm"),
             up=up,
@@ -152,32 +159,38 @@ class Reader:
     def projector(self, name: str, norm_eps: float) -> Projector:
         """Of the roles NAME_norm, NAME_in and NAME_out. A GELU lies between two linear layers."""
         norm = self.optional_norm(f"{name}_norm", norm_eps, center=True)
-        first = self._affine(f"{name}_in")
         if f"{name}_out" not in self.spec.tensors:
-            return Projector(norm, [make_linear(self.kernels, *first)], self.weights.dtype)
-        linears = [
-            make_linear(self.kernels, *first, activation="gelu"),
-            make_linear(self.kernels, *self._affine(f"{name}_out")),
-        ]
+            return Projector(norm, [self._linear(f"{name}_in")], self.weights.dtype)
+        linears = [self._linear(f"{name}_in", activation="gelu"), self._linear(f"{name}_out")]
         return Projector(norm, linears, self.weights.dtype)
 
     def _mlp(self) -> tuple[Linear, Linear]:
-        up = make_linear(self.kernels, *self._affine("up"), activation=self.spec.activation)
-        return up, make_linear(self.kernels, *self._affine("down"))
+        return self._linear("up", activation=self.spec.activation), self._linear("down")
 
     def _gated_mlp(self) -> tuple[Linear, Linear]:
         """Padded with channels of zeros, which add nothing."""
         padding = -self.spec.mlp % _GATED_ALIGNMENT
-        up = make_linear(self.kernels, *self._joined("gate", "up", padding=padding), gated=True)
-        weight, bias = self._affine("down")
-        return up, make_linear(self.kernels, F.pad(weight, (0, padding)), bias)
+        up = self._linear("gate", "up", more_outputs=padding, gated=True)
+        return up, self._linear("down", more_inputs=padding)
 
     def _affine(self, role: str) -> tuple[Tensor, Tensor | None]:
         return self.tensor(role), self.optional(f"{role}.bias")
 
-    def _joined(self, *roles: str, padding: int = 0) -> tuple[Tensor, Tensor | None]:
-        """One layer with the outputs of them all, each followed by `padding` zeros."""
+    def _linear(
+        self, *roles: str, more_inputs: int = 0, more_outputs: int = 0, **settings: Any
+    ) -> Linear:
+        """One layer with the outputs of all these roles, each followed by `more_outputs` zeros."""
         parts = [self._affine(role) for role in roles]
-        weight = torch.cat([F.pad(weight, (0, 0, 0, padding)) for weight, _ in parts])
-        biases = [F.pad(bias, (0, padding)) for _, bias in parts if bias is not None]
-        return weight, torch.cat(biases) if biases else None
+        weight = torch.cat([F.pad(w, (0, more_inputs, 0, more_outputs)) for w, _ in parts])
+        biases = [F.pad(bias, (0, more_outputs)) for _, bias in parts if bias is not None]
+        outputs: list[tuple[str, range] | int] = []
+        for role, (part, _) in zip(roles, parts, strict=True):
+            outputs += [
+                (self.spec.tensors[role].format(self.index), range(len(part))),
+                more_outputs,
+            ]
+        stacked = self.adapters.stack(outputs, range(weight.shape[1])) if self.adapters else None
+        bias = torch.cat(biases) if biases else None
+        return make_linear(
+            self.kernels, weight, bias, lora=self.selection.bind(stacked), **settings
+        )

@@ -8,13 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chiasm.device.weights import Weights
-from chiasm.models import VisionSpec
 from chiasm.planning.encoder_memory import BATCH_ROWS, CHUNK_ROWS
 from chiasm_encoder.tower.base import Encoded, Steps, VisionTower, peaks_of
 from chiasm_encoder.tower.layers import Layer, Reader, Residual
 from chiasm_encoder.tower.tables import ChunkTables, TableLayout
-from chiasm_kernels import Kernels
 
 # A step of this many feature rows against the largest tile takes a small CPU a few seconds, which
 # is well within --stall-timeout.
@@ -44,18 +41,16 @@ class NativeTower(VisionTower):
     # Padding costs at most 256 patches, and less in small batches.
     buckets = (*range(32, 512, 32), *range(512, BATCH_ROWS + 1, 64))
 
-    def __init__(self, spec: VisionSpec, columns: int, weights: Weights, kernels: Kernels) -> None:
-        super().__init__(spec, columns, weights, kernels)
-        self.separators = torch.empty(0, columns * (1 + len(spec.deepstack)))
-        self._columns = columns
+    def __init__(self, read: Reader, columns: int) -> None:
+        super().__init__(read, columns)
+        spec = self.spec
         chunk_rows = CHUNK_ROWS if self.device.type == "cuda" else _CPU_CHUNK_ROWS
         self.layout = TableLayout(spec.merge**2, spec.window_side, chunk_rows)
-        read = Reader(spec, weights, kernels)
         self._positions = read.tensor("positions").float() if spec.positions else None
         self._final_norm = read.norm("final_norm")
         self._projector = read.projector("projector", spec.norm_eps)
         self._deepstack = [
-            Reader(spec, weights, kernels, level).projector("deepstack", spec.norm_eps)
+            read.at(level).projector("deepstack", spec.norm_eps)
             for level in range(len(spec.deepstack))
         ]
         # Half of a head's frequencies go to each axis.
@@ -72,15 +67,16 @@ class NativeTower(VisionTower):
         return [torch.full(shape, 128, dtype=torch.uint8, device=self.device)]
 
     def pack(self, tiles: Sequence[Tensor], rows: int) -> list[Tensor]:
-        """The squares' pixels, [rows, px, px, 3] in raster order, and the table of `tables.py`."""
-        px = self.spec.square_px
+        """The squares' pixels, [rows, frames, px, px, 3] in raster order, and their table."""
+        px, frames = self.spec.square_px, self.spec.patch_frames
         grids = [(tile.shape[0] // px, tile.shape[1] // px) for tile in tiles]
         # Any bytes will do for padding.
-        squares = torch.empty(rows, px, px, 3, dtype=torch.uint8, device=self.device)
+        squares = torch.empty(rows, frames, px, px, 3, dtype=torch.uint8, device=self.device)
         first = 0
         for tile, (height, width) in zip(tiles, grids, strict=True):
-            target = squares[first : first + height * width].view(height, width, px, px, 3)
-            target.copy_(tile.reshape(height, px, width, px, 3).transpose(1, 2))
+            target = squares[first : first + height * width].view(height, width, frames, px, px, 3)
+            # A still picture has one frame, which the copy repeats.
+            target.copy_(tile.reshape(height, px, width, px, -1, 3).permute(0, 2, 4, 1, 3, 5))
             first += height * width
         table = torch.from_numpy(self.layout.write(grids, rows))
         if self.device.type == "cuda":
@@ -138,7 +134,7 @@ class NativeTower(VisionTower):
         return qkv
 
     def _embed(self, squares: Tensor, tables: ChunkTables) -> _Chunk:
-        merge, px = self.spec.merge, self.spec.patch_px
+        merge, px, frames = self.spec.merge, self.spec.patch_px, self.spec.patch_frames
         entries = tables.squares.long()
         rows, index, grid = (
             entries[:, 0].contiguous(),
@@ -146,8 +142,8 @@ class NativeTower(VisionTower):
             entries[:, 2:],
         )
         pixels = self._normalized(squares.index_select(0, rows))
-        pixels = pixels.view(-1, merge, px, merge, px * 3).transpose(2, 3).reshape(-1, px * px * 3)
-        residual = self._patch_embedding(pixels.repeat(1, self.spec.patch_frames)).float()
+        pixels = pixels.view(-1, frames, merge, px, merge, px * 3).permute(0, 2, 4, 1, 3, 5)
+        residual = self._patch_embedding(pixels.reshape(-1, frames * px * px * 3)).float()
         corner = torch.stack([index // grid[:, 1], index % grid[:, 1]], 1)
         # [squares, merge², 2]: each patch's (y, x) in its tile.
         at = merge * corner[:, None] + self._offsets

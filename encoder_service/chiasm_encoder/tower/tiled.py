@@ -5,35 +5,33 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from chiasm.device.weights import Weights
-from chiasm.models import VisionSpec
 from chiasm.planning.encoder_memory import BATCH_TILES
 from chiasm_encoder.tower.base import Encoded, Steps, VisionTower, peaks_of
 from chiasm_encoder.tower.layers import Layer, Reader, Residual
 from chiasm_encoder.tower.selection import select_tile_attention
-from chiasm_kernels import Kernels
 
 
 class TiledTower(VisionTower):
     """A vision tower with a learned position for each patch. A batch is a stack of tiles."""
 
-    def __init__(self, spec: VisionSpec, columns: int, weights: Weights, kernels: Kernels) -> None:
-        super().__init__(spec, columns, weights, kernels)
+    def __init__(self, read: Reader, columns: int) -> None:
+        super().__init__(read, columns)
+        spec = self.spec
         assert spec.tile_px is not None
         self._tile_px = spec.tile_px
         self._side = spec.tile_px // spec.patch_px
         self.buckets = [tiles * spec.page_rows for tiles in range(1, BATCH_TILES + 1)]
-        read = Reader(spec, weights, kernels)
         self._positions = read.tensor("positions").float()
         if (class_token := read.optional("class_token")) is not None:
             self._positions[0] += class_token
-        self._attention = select_tile_attention(kernels, spec, len(self._positions))
+        self._attention = select_tile_attention(read.kernels, spec, len(self._positions))
         self._first_norm = read.optional_norm("first_norm")
         self._final_norm = read.optional_norm("final_norm")
         self._projector = read.projector("projector", norm_eps=1e-5)
-        if "line_end" in spec.tensors:
-            ends = torch.stack([read.tensor("line_end"), read.tensor("grid_end")])
-            self.separators = self._projector(ends)
+        self._ends = [read.tensor(r) for r in ("line_end", "grid_end") if r in spec.tensors]
+
+    def separators(self) -> Tensor:
+        return self._projector(torch.stack(self._ends)) if self._ends else super().separators()
 
     def grey_tiles(self, rows: int) -> list[Tensor]:
         shape = (self._tile_px, self._tile_px, 3)

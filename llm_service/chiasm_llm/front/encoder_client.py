@@ -1,5 +1,6 @@
 """Pulls feature rows from whichever encoder can give them."""
 
+import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator
@@ -12,12 +13,16 @@ import numpy as np
 from chiasm.core.errors import ChiasmError, Code
 from chiasm.models.checkpoint import Identity
 from chiasm.observe.origin import onward_headers
-from chiasm.transport import codec
+from chiasm.transport import codec, excerpts
 from chiasm.transport.replicas import PROBE_TIMEOUT_S, Replica, Replicas
 from chiasm.transport.tls import Tls
 from chiasm.v1 import encoder_pb2, encoder_pb2_grpc
 from chiasm_llm.front.intake import CheckedImage
 from chiasm_llm.front.timeline import Timeline
+
+# An encoder that drops a file this often before it is used has too many of them.
+_MAX_STORES = 3
+_STORE_TIMEOUT_S = 120
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class EncoderClient:
         timeout_s = min(PROBE_TIMEOUT_S, stall_timeout_s / 2)
         self.replicas = Replicas("encoder", targets, identity, _probe, tls, timeout_s)
         self._columns = columns
+        # Store calls in flight, by address, file and salt.
+        self._stores: dict[tuple[str, bytes, str], asyncio.Task[None]] = {}
 
     async def rows(
         self, image: CheckedImage, wanted: range, deadline: float, timeline: Timeline
@@ -60,24 +67,14 @@ class EncoderClient:
         tried: list[Replica[EncoderInfo]] = []
         row = wanted.start
         while row < wanted.stop:
-            replica = self.replicas.choose(image.digest, tried)
+            # All excerpts of a file go to one encoder, so that the file travels once.
+            replica = self.replicas.choose(image.file_digest, tried)
             tried.append(replica)
-            request = encoder_pb2.EncodeRequest(
-                image=image.image.data,
-                **msgspec.structs.asdict(image.image.limits),
-                cache_salt=image.cache_salt.encode(),
-                row_start=row,
-                row_stop=wanted.stop,
-            )
-            call = encoder_pb2_grpc.EncoderServiceStub(replica.channel).Encode(
-                request,
-                timeout=deadline - time.monotonic(),
-                metadata=tuple(onward_headers().items()),
-            )
+            responses = self._encode(replica, image, range(row, wanted.stop), deadline)
             try:
                 with replica.loaded():
                     async with replica.while_responsive():
-                        async for response in call:
+                        async for response in responses:
                             rows = self._read(response, range(row, wanted.stop))
                             if row == wanted.start:
                                 timeline.encoder_took(response.decode_s, response.encode_s)
@@ -97,7 +94,61 @@ class EncoderClient:
                 if row < wanted.stop and not self.replicas.may_retry(error, tried):
                     raise error from None
             finally:
+                await responses.aclose()
+
+    async def _encode(
+        self, replica: Replica[EncoderInfo], image: CheckedImage, wanted: range, deadline: float
+    ) -> AsyncGenerator[encoder_pb2.EncodeResponse]:
+        """A picture goes with the call. An excerpt's file is stored only if the encoder asks."""
+        excerpt = image.image.excerpt
+        request = encoder_pb2.EncodeRequest(
+            image=None if excerpt else image.image.data,
+            excerpt=excerpts.to_message(excerpt) if excerpt else None,
+            file_digest=image.file_digest if excerpt else None,
+            **msgspec.structs.asdict(image.image.limits),
+            cache_salt=image.cache_salt.encode(),
+            adapter=image.adapter,
+            row_start=wanted.start,
+            row_stop=wanted.stop,
+        )
+        for _ in range(_MAX_STORES):
+            call = encoder_pb2_grpc.EncoderServiceStub(replica.channel).Encode(
+                request,
+                timeout=deadline - time.monotonic(),
+                metadata=tuple(onward_headers().items()),
+            )
+            try:
+                async for response in call:
+                    yield response
+                return
+            except grpc.aio.AioRpcError as failure:
+                if not (excerpt and failure.code() == grpc.StatusCode.NOT_FOUND):
+                    raise
+            finally:
                 call.cancel()
+            await asyncio.shield(self._store(replica, image))
+        raise ChiasmError(Code.OVERLOADED, "the encoder has no room for more documents and videos.")
+
+    def _store(self, replica: Replica[EncoderInfo], image: CheckedImage) -> asyncio.Task[None]:
+        """One call serves all excerpts that are waiting for this file."""
+        key = replica.address, image.file_digest, image.cache_salt
+
+        async def store() -> None:
+            request = encoder_pb2.StoreRequest(
+                file=image.image.data, cache_salt=image.cache_salt.encode()
+            )
+            stub = encoder_pb2_grpc.EncoderServiceStub(replica.channel)
+            await stub.Store(request, timeout=_STORE_TIMEOUT_S)
+
+        def forget(task: asyncio.Task[None]) -> None:
+            del self._stores[key]
+            if not task.cancelled():
+                task.exception()  # so that asyncio does not log it if every caller has left
+
+        if key not in self._stores:
+            self._stores[key] = asyncio.create_task(store())
+            self._stores[key].add_done_callback(forget)
+        return self._stores[key]
 
     def _read(self, response: encoder_pb2.EncodeResponse, missing: range) -> np.ndarray:
         tensor = response.features

@@ -3,13 +3,12 @@
 import hashlib
 import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
 
-from chiasm.core import images
 from chiasm.core.errors import ChiasmError, invalid, prompt_too_long
 from chiasm.core.generation import Generation, Image, Sampling
 from chiasm.core.limits import (
@@ -21,6 +20,7 @@ from chiasm.core.limits import (
     SAMPLING_RANGES,
 )
 from chiasm.models import ModelSpec
+from chiasm.models.media import plan_of
 from chiasm_llm.front.positions import Grid, mrope_positions
 from chiasm_llm.messages import Ready, Submit
 
@@ -40,6 +40,9 @@ class CheckedImage:
     rows: int
     # The (time, height, width) in which the rows lie, for M-RoPE.
     grid: Grid | None
+    # The file's number in its request, by which errors name it, and its SHA-256.
+    file_index: int = 0
+    file_digest: bytes = b""
     # Its request's, for the encoder's cache.
     cache_salt: str = ""
     adapter: str = ""
@@ -52,16 +55,23 @@ class Intake:
     spec: ModelSpec
     ready: Ready
 
-    def check_images(self, given: Iterable[Image]) -> list[CheckedImage]:
+    def check_images(self, given: Sequence[Image]) -> list[CheckedImage]:
         """It hashes every file, so large ones are best checked in a thread."""
         checked = []
-        for index, image in enumerate(given):
+        # The excerpts of a document or a video share one object, which is hashed once.
+        digests: dict[int, bytes] = {}
+        index = -1
+        for image in given:
+            if image.excerpt is None or id(image.data) not in digests:
+                index += 1
+                digests[id(image.data)] = hashlib.sha256(image.data).digest()
             try:
                 rows, grid, recipe = self._measure(image)
             except ChiasmError as error:
                 raise error.about_image(index) from None
-            digest = hashlib.sha256(hashlib.sha256(image.data).digest() + recipe.encode()).digest()
-            checked.append(CheckedImage(image, digest, rows, grid))
+            file_digest = digests[id(image.data)]
+            digest = hashlib.sha256(file_digest + recipe.encode()).digest()
+            checked.append(CheckedImage(image, digest, rows, grid, index, file_digest))
         return checked
 
     def check(self, request: int, generation: Generation, checked: list[CheckedImage]) -> Submit:
@@ -89,7 +99,10 @@ class Intake:
             keys[span.position : span.position + span.length] = rows | np.iinfo(np.int64).min
         positions, delta = b"", 0
         if self._has_mrope() and generation.spans:
-            positions, delta = mrope_positions(generation.spans, _whole_grids(generation, checked))
+            excerpts = [checked[span.image].image.excerpt for span in generation.spans]
+            times = [excerpt.time_position if excerpt else None for excerpt in excerpts]
+            grids = _whole_grids(generation, checked)
+            positions, delta = mrope_positions(generation.spans, grids, times)
         points = sorted({point for point in generation.cache_points if 0 < point < prompt_tokens})
         del points[1 : 1 - _MAX_CACHE_POINTS]
         return Submit(
@@ -149,8 +162,8 @@ class Intake:
             raise invalid("this model reads text only.")
         if image.limits.max_tiles > MAX_TILES:
             raise invalid(f"max_tiles is {image.limits.max_tiles}; the limit is {MAX_TILES}.")
-        plan = self.spec.vision.tiler.plan(*images.upright_size(image.data), image.limits)
-        return plan.rows, plan.row_grid, repr(plan)
+        plan = plan_of(self.spec.vision, image)
+        return plan.rows, plan.row_grid, repr((plan, image.excerpt))
 
 
 def _check_sampling(sampling: Sampling) -> None:

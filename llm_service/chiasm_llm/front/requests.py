@@ -230,17 +230,15 @@ class Requests:
         request.sink(token)
 
     async def _fetch(self, request: OpenRequest, fetch: Fetch) -> None:
-        timeline = request.timeline
-        arrivals = self.fetcher.fetch(
-            fetch, request.images[fetch.image], request.deadline, timeline
-        )
+        timeline, image = request.timeline, request.images[fetch.image]
+        arrivals = self.fetcher.fetch(fetch, image, request.deadline, timeline)
         try:
             async with contextlib.aclosing(arrivals):
                 async for arrived in arrivals:
                     timeline.first_rows = timeline.first_rows or time.monotonic()
                     self._send(arrived)
         except ChiasmError as error:
-            self.fail(request, error.about_image(fetch.image))
+            self.fail(request, error.about_image(image.file_index))
         except Exception as error:
             log.exception("fetching features failed")
             self.fail(request, internal(error))

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from chiasm.core.errors import ChiasmError, Code, invalid
 from chiasm.core.generation import Image, ImageLimits
 from chiasm.core.limits import MAX_IMAGES, MAX_REQUEST_BYTES
-from chiasm.transport import codec
+from chiasm.core.media.limits import MAX_EXCERPTS
+from chiasm.transport import codec, excerpts
 from chiasm.v1 import llm_pb2
 from chiasm_llm.front.intake import CheckedImage, Intake
 from chiasm_llm.front.requests import HeldFiles
@@ -31,14 +32,21 @@ class Upload:
     def check_declared(self) -> None:
         """Raises for what is wrong even before the rest arrives."""
         self._raise_if_failed()
-        if len(self._declared) > MAX_IMAGES:
+        if len(self._declared) > MAX_EXCERPTS:
+            message = f"A request may have {MAX_EXCERPTS} pictures, pages and temporal patches."
+            raise ChiasmError(Code.REQUEST_TOO_LARGE, message)
+        if sum(not image.HasField("same_file_as") for image in self._declared) > MAX_IMAGES:
             raise ChiasmError(Code.REQUEST_TOO_LARGE, f"A request may have {MAX_IMAGES} images.")
         if min(self._missing_bytes, default=0) < 0:
             raise invalid("An image's data is longer than its size.")
         if (size := self.files.size_bytes) > MAX_REQUEST_BYTES:
             message = f"The images have {size} bytes; the limit is {MAX_REQUEST_BYTES}."
             raise ChiasmError(Code.REQUEST_TOO_LARGE, message)
-        for image in self._declared:
+        for index, image in enumerate(self._declared):
+            if image.HasField("same_file_as") and not (
+                image.same_file_as < index and image.HasField("excerpt") and not image.data
+            ):
+                raise invalid("same_file_as is for an excerpt without data, of an earlier image.")
             if image.features and image.features not in codec.FEATURE_TYPES:
                 raise invalid("An image's features have an unknown data type.")
             if len(image.grid) not in (0, 3):
@@ -64,7 +72,11 @@ class Upload:
     async def checked(self, intake: Intake) -> list[CheckedImage]:
         self._raise_if_failed()
         if self._checked is None:
-            images = list(map(_image, self._declared, self._parts))
+            images: list[Image] = []
+            for image, parts in zip(self._declared, self._parts, strict=True):
+                shared = image.HasField("same_file_as")
+                data = images[image.same_file_as].data if shared else b"".join(parts)
+                images.append(_image(image, data))
             self._parts = [[image.data] for image in images]
             try:
                 if self.files.size_bytes < _INLINE_CHECK_BYTES:
@@ -81,7 +93,8 @@ class Upload:
             raise ChiasmError(*self._error.args)
 
 
-def _image(image: llm_pb2.Image, parts: list[bytes]) -> Image:
+def _image(image: llm_pb2.Image, data: bytes) -> Image:
     limits = ImageLimits(image.max_tiles, image.min_pixels, image.max_pixels)
     grid = (image.grid[0], image.grid[1], image.grid[2]) if image.grid else None
-    return Image(b"".join(parts), limits, codec.FEATURE_TYPES.get(image.features), grid)
+    excerpt = excerpts.of_message(image.excerpt) if image.HasField("excerpt") else None
+    return Image(data, limits, codec.FEATURE_TYPES.get(image.features), grid, excerpt)
