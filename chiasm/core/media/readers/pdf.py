@@ -12,7 +12,6 @@ from chiasm.core.media.readers.base import PageReader, unreadable
 _PROBLEMS = {
     pypdfium2.raw.FPDF_ERR_PASSWORD: "is encrypted, and needs a password. Save a copy without one.",
     pypdfium2.raw.FPDF_ERR_SECURITY: "is encrypted by an unknown scheme. Save a copy without it.",
-    pypdfium2.raw.FPDF_ERR_SUCCESS: "is a PDF without pages.",
 }
 _XFA = "is a dynamic XFA form, which only Adobe's viewers can show. Print it to a PDF there."
 
@@ -21,11 +20,14 @@ class Reader(PageReader):
     """An open PDF. Its extents are in points, after the rotation and the crop box."""
 
     def __init__(self, data: bytes) -> None:
-        try:
-            self._pdf = pypdfium2.PdfDocument(data)
-        except pypdfium2.PdfiumError as error:
-            problem = _PROBLEMS.get(error.err_code, "is a truncated or corrupt PDF.")
-            raise unreadable(problem) from None
+        self._data = data  # PDFium reads it in place
+        # PdfDocument would blame a file without pages for the last error of another.
+        if not (handle := pypdfium2.raw.FPDF_LoadMemDocument64(data, len(data), None)):
+            code = pypdfium2.raw.FPDF_GetLastError()
+            raise unreadable(_PROBLEMS.get(code, "is a truncated or corrupt PDF."))
+        self._pdf = pypdfium2.PdfDocument(handle)
+        if not len(self._pdf):
+            raise unreadable("is a PDF without pages.")
         # Its only page would say "Please wait...".
         if self._pdf.get_formtype() == pypdfium2.raw.FORMTYPE_XFA_FULL:
             raise unreadable(_XFA)

@@ -122,7 +122,7 @@ class Reader:
             # A demuxer may land late, and an open GOP's first frames need the keyframe before.
             self._seek(keyframe - 1)
             frame = self._advance()
-        if frame is None:
+        if frame is None or frame.is_corrupt:
             raise unreadable("cannot be decoded: the video is truncated or corrupt.")
         return frame
 
@@ -141,9 +141,11 @@ class Reader:
 
     def _decoded(self) -> Iterator[av.VideoFrame]:
         decoder = self._stream.codec_context
+        # On the way to the wanted frame, only those that others are predicted from matter. Other
+        # decoders read this setting only once, or would skip frames that are needed.
+        may_skip = decoder.name == "h264"
         for packet in self._container.demux(self._stream):
-            # On the way to the wanted frame, only those that others are predicted from matter.
-            is_passed = packet.pts is not None and packet.pts < self._wanted
+            is_passed = may_skip and packet.pts is not None and packet.pts < self._wanted
             decoder.skip_frame = "NONREF" if is_passed else "DEFAULT"
             yield from decoder.decode(packet)
 
