@@ -57,7 +57,15 @@ class ChiasmError(Exception):
 
     def about_image(self, index: int) -> "ChiasmError":
         """The same error, saying which image of the request it concerns."""
-        return ChiasmError(self.code, f"Image {index + 1}: {self.message}", self.param)
+        return self.about(f"Image {index + 1}")
+
+    def about(self, subject: str) -> "ChiasmError":
+        """The same error, saying which file it concerns."""
+        opening, rest = "", self.message
+        if self.code == Code.CONTEXT_LENGTH_EXCEEDED:  # see `context_exceeded`
+            sentence, space, rest = rest.partition(". ")
+            opening = sentence + space
+        return ChiasmError(self.code, f"{opening}{subject}: {rest}", self.param)
 
 
 class FatalError(Exception):
@@ -80,7 +88,9 @@ def prompt_too_long(text_tokens: int, image_tokens: int, limit: int, reason: str
     """`reason` says what sets the limit."""
     remedy = "Shorten the text"
     if image_tokens:
-        remedy += ", send fewer images, or shrink them with max_dynamic_patch or max_pixels"
+        remedy += (
+            ", send fewer images or pages, or shrink them with max_dynamic_patch or max_pixels"
+        )
     return context_exceeded(
         limit,
         f"The prompt has {text_tokens + image_tokens} tokens ({text_tokens} of text and "

@@ -68,7 +68,8 @@ class GatewayOptions:
         str | None, option("Gateway", "Defaults for the request field of that name, as JSON.")
     ] = None
     limit_mm_per_prompt: Annotated[
-        str | None, option("Gateway", 'The most images in a request, as JSON: {"image": 4}.')
+        str | None,
+        option("Gateway", 'The most files in a request, as JSON: {"image": 4, "video": 1}.'),
     ] = None
     request_memory_mib: Annotated[
         int, option("Gateway", "The most memory that all requests take in the gateway.", min=64)
@@ -136,9 +137,9 @@ class GatewayOptions:
     def template_variables(self) -> dict[str, Any]:
         return _json_object(self.default_chat_template_kwargs, "--default-chat-template-kwargs")
 
-    def max_images(self) -> int:
-        """The most images in one request."""
-        limit = _json_object(self.limit_mm_per_prompt, "--limit-mm-per-prompt").get("image")
+    def max_files(self, kind: str) -> int:
+        """The most files of a kind, "image" or "video", in one request."""
+        limit = _json_object(self.limit_mm_per_prompt, "--limit-mm-per-prompt").get(kind)
         limit = limit.get("count") if isinstance(limit, dict) else limit
         if limit is not None and (type(limit) is not int or limit < 0):
             raise FatalError('--limit-mm-per-prompt takes a count, as in {"image": 4}.')

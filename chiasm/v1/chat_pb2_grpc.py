@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ChatServiceStub:
-    """The gateway: messages and image files in, text out. A client needs no tokenizer.
+    """The gateway: messages and their files in, text out. A client needs no tokenizer.
 
     If the server has API keys, each call needs the metadata "authorization: Bearer KEY", or it fails
     with UNAUTHENTICATED. Health and reflection need none.
@@ -51,7 +51,7 @@ class ChatServiceStub:
 
 
 class ChatServiceServicer:
-    """The gateway: messages and image files in, text out. A client needs no tokenizer.
+    """The gateway: messages and their files in, text out. A client needs no tokenizer.
 
     If the server has API keys, each call needs the metadata "authorization: Bearer KEY", or it fails
     with UNAUTHENTICATED. Health and reflection need none.
@@ -96,7 +96,7 @@ def add_ChatServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ChatService:
-    """The gateway: messages and image files in, text out. A client needs no tokenizer.
+    """The gateway: messages and their files in, text out. A client needs no tokenizer.
 
     If the server has API keys, each call needs the metadata "authorization: Bearer KEY", or it fails
     with UNAUTHENTICATED. Health and reflection need none.

@@ -9,6 +9,8 @@ from ipaddress import ip_address
 import PIL.Image
 
 from chiasm.core.errors import ChiasmError, Code, FatalError
+from chiasm.core.media import Workers
+from chiasm.models.adapters import open_adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.observe.observer import Observer, observing
 from chiasm.options import CommonOptions, GatewayOptions
@@ -32,7 +34,8 @@ from chiasm_gateway.generation.answers import Answers
 from chiasm_gateway.generation.model import ServedModel
 from chiasm_gateway.generation.preparer import Preparer
 from chiasm_gateway.generation.request import Decoding, Request, Tenant
-from chiasm_gateway.media.sizing import ImagePart, SizeSetting
+from chiasm_gateway.media.parts import MediaPart
+from chiasm_gateway.media.sizing import SizeSetting
 from chiasm_gateway.media.sources import SourcePolicy
 from chiasm_gateway.memory import Memory
 from chiasm_gateway.prompting.conversation import Conversation, Message
@@ -40,6 +43,8 @@ from chiasm_gateway.prompting.conversation import Conversation, Message
 log = logging.getLogger(__name__)
 
 _FLUSH_S = 1.0
+# For reading a document's page sizes, or counting a video's frames.
+_PLANNING_CPU_S = 10
 _HEALTH_EVERY_S = 0.25
 
 
@@ -49,21 +54,29 @@ async def serve(
     async with observing("gateway", common, monitor) as observer:
         level = logging.INFO if own.access_log else logging.DEBUG
         observer.levels = level, (logging.WARNING if own.access_log else level)
-        await _serve(model, llm_targets, common, own, observer)
+        with Workers(cpu_s=_PLANNING_CPU_S) as workers:
+            await _serve(model, llm_targets, common, own, observer, workers)
 
 
 async def _serve(
-    model: str, llm_targets: str, common: CommonOptions, own: GatewayOptions, observer: Observer
+    model: str,
+    llm_targets: str,
+    common: CommonOptions,
+    own: GatewayOptions,
+    observer: Observer,
+    workers: Workers,
 ) -> None:
     keys = ApiKeys(own.read_api_keys(), share_cache=own.share_cache_between_tenants)
     tls, sources = tls_for_clients(own), SourcePolicy(own)
     records = Records(observer, keys.tenant_names)
     socket, rpc = listen(own.host, own.port), _grpc_server(own, KeyCheck(keys, records), tls)
     checkpoint = await asyncio.to_thread(Checkpoint.open, model, common.revision)
-    identity = checkpoint.identity(weights=False)
+    adapters = await asyncio.to_thread(open_adapters, common.adapters())
+    identity = adapters.identify(checkpoint.identity(weights=False))
     llm = LlmClient(llm_targets, identity, tls_between_services(common))
-    served, memory = ServedModel(checkpoint, own), Memory(own.request_memory_mib << 20)
-    preparer, answers = Preparer(served, llm, sources, memory), Answers(llm, served.tokenizer)
+    served, memory = ServedModel(checkpoint, own, adapters), Memory(own.request_memory_mib << 20)
+    preparer = Preparer(served, llm, sources, memory, workers)
+    answers = Answers(llm, served.tokenizer)
     gateway = Gateway(served, llm, memory, preparer, answers, records, common.request_timeout)
     health = Health(llm)
     publish_backends(observer.metrics, health, llm, served.names[0])
@@ -106,7 +119,7 @@ async def _serve(
 async def _self_test(gateway: Gateway) -> None:
     """Sends one small request through every service."""
 
-    async def ask(*parts: str | ImagePart) -> None:
+    async def ask(*parts: str | MediaPart) -> None:
         request = Request(Conversation([Message("user", parts)]), Decoding(max_tokens=1))
         deadline = time.monotonic() + gateway.timeout_s
         with gateway.memory.account() as account:
@@ -114,12 +127,12 @@ async def _self_test(gateway: Gateway) -> None:
             async for _ in gateway.answers.stream(job, deadline, account):
                 pass
 
-    if gateway.model.spec.vision and gateway.model.max_images:
+    if gateway.model.spec.vision and gateway.model.file_limits.images:
         file = io.BytesIO()
         PIL.Image.linear_gradient("L").save(file, "JPEG")
         smallest = SizeSetting("", {"max_tiles": 1, "min_pixels": 1, "max_pixels": 256 * 256})
         try:
-            return await ask(ImagePart(file.getvalue(), [smallest]), "Hi")
+            return await ask(MediaPart(file.getvalue(), [smallest]), "Hi")
         except ChiasmError as error:
             # A context too short for any image can still serve text.
             if error.code != Code.CONTEXT_LENGTH_EXCEEDED:

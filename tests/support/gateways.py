@@ -14,6 +14,7 @@ import openai
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from chiasm.core.media import Workers
 from chiasm.options import CommonOptions, GatewayOptions
 from chiasm.v1 import chat_pb2_grpc
 from tests.support.ports import free_port
@@ -161,7 +162,7 @@ def prepared(model, request):
         SimpleNamespace(context_limit=lambda most: ContextLimit(most, "")),
         Memory(1 << 30),
     )
-    preparer = Preparer(model, llm, SourcePolicy(GatewayOptions()), memory)
+    preparer = Preparer(model, llm, SourcePolicy(GatewayOptions()), memory, Workers())
     with memory.account() as account:
         return in_background(preparer.prepare(lambda: request, 0, Tenant(), account)).result()
 

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -12,7 +12,8 @@ from chiasm_gateway.api.http.blocks import Block, BlockDialect
 from chiasm_gateway.api.http.dialect import Dialect, PromptDialect, named_event
 from chiasm_gateway.generation.job import Job, Usage
 from chiasm_gateway.generation.request import Decoding, Phrase, Request
-from chiasm_gateway.media.sizing import ImagePart, ProcessorOptions
+from chiasm_gateway.media.parts import FileOptions, MediaPart, SentAs
+from chiasm_gateway.media.sizing import ProcessorOptions
 from chiasm_gateway.prompting.conversation import (
     MAX_TOOLS,
     Conversation,
@@ -37,7 +38,14 @@ _ERROR_TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    # Anthropic has no word for it, and its clients know this one for an answer that was cut short.
+    "repetition": "max_tokens",
+    "tool_calls": "tool_use",
+}
+_NO_STORED_FILES = refusing("file", instead="Send base64 or a url")
 
 
 class Cacheable(Fields):
@@ -46,28 +54,57 @@ class Cacheable(Fields):
     cache_control: Any = None
 
 
-class ImageSource(Fields):
-    """A picture's bytes, or its URL."""
+class FileSource(Fields):
+    """A file's bytes, or its URL."""
 
-    type: Annotated[Literal["base64", "url"], refusing("file", instead="Send base64 or a url")]
+    type: Annotated[Literal["base64", "url"], _NO_STORED_FILES]
     media_type: str = ""
     data: str = ""
     url: str = ""
 
 
-class MediaBlock(Cacheable):
+class ImageBlock(Cacheable, FileOptions):
     """A text or a picture."""
 
-    type: Annotated[Literal["text", "image"], refusing("document", instead="Send text or images")]
+    type: Literal["text", "image"]
     text: str = ""
-    source: ImageSource | None = None
+    source: FileSource | None = None
 
-    def part(self) -> str | ImagePart:
-        if self.type != "image":
-            return self.text
-        if self.source is None:
-            raise invalid("An image block needs a source.", "messages")
-        return ImagePart(self.source.url or f"data:;base64,{self.source.data}")
+    def parts(self) -> list[str | MediaPart]:
+        return [self.text if self.type == "text" else self._file("Image")]
+
+    def _file(self, sent_as: SentAs, filename: str = "") -> MediaPart:
+        if self.source is None or self.source.type not in ("base64", "url"):
+            raise invalid(
+                f"A block of the type {self.type} needs a base64 or url source.", "messages"
+            )
+        source = self.source.url or f"data:;base64,{self.source.data}"
+        return self.media(source, sent_as, "messages[].content[].", filename=filename)
+
+
+class DocumentSource(FileSource):
+    """A file, or a document's own text or blocks."""
+
+    type: Annotated[Literal["base64", "url", "text", "content"], _NO_STORED_FILES]  # type: ignore[assignment]
+    content: Annotated[str | list[ImageBlock], text_or(list[ImageBlock])] = ""
+
+
+class MediaBlock(ImageBlock):
+    """A text, a picture, a document or a video."""
+
+    type: Literal["text", "image", "document", "video"]  # type: ignore[assignment]
+    source: DocumentSource | None = None
+    title: str = Field(default="", description="Of a document. The model reads it first.")
+    context: str = Field(default="", description="Of a document. The model reads it next.")
+
+    def parts(self) -> list[str | MediaPart]:
+        if self.type != "document":
+            return [self._file("Video")] if self.type == "video" else super().parts()
+        heading = [f"{text}\n" for text in (self.title, self.context) if text]
+        if self.source and self.source.type in ("text", "content"):
+            content = _content(self.source.data or self.source.content)
+            return [*heading, content] if isinstance(content, str) else [*heading, *content]
+        return [*heading, self._file("File", self.title)]
 
 
 MediaContent = Annotated[str | list[MediaBlock], text_or(list[MediaBlock])]
@@ -76,9 +113,15 @@ MediaContent = Annotated[str | list[MediaBlock], text_or(list[MediaBlock])]
 class ContentBlock(MediaBlock):
     """Any block of a message."""
 
-    type: Annotated[  # type: ignore[assignment]
-        Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"],
-        refusing("document", instead="Send text or images"),
+    type: Literal[  # type: ignore[assignment]
+        "text",
+        "image",
+        "document",
+        "video",
+        "thinking",
+        "redacted_thinking",
+        "tool_use",
+        "tool_result",
     ]
     thinking: str = ""
     signature: Any = None
@@ -259,7 +302,8 @@ def _turns(message: AnthropicMessage) -> Iterator[Message]:
     if isinstance(message.content, str):
         yield Message(message.role, message.content)
         return
-    parts, thoughts, calls, results = [], [], [], 0
+    parts: list[str | MediaPart] = []
+    thoughts, calls, results = [], [], 0
     for block in message.content:
         if block.type == "tool_result":
             results += 1
@@ -269,13 +313,13 @@ def _turns(message: AnthropicMessage) -> Iterator[Message]:
         elif block.type == "thinking":
             thoughts.append(block.thinking)
         elif block.type != "redacted_thinking":
-            parts.append(block.part())
+            parts.extend(block.parts())
     if parts or calls or not results:
         yield Message(message.role, parts, "\n".join(thoughts) if thoughts else None, calls)
 
 
-def _content(given: str | list[MediaBlock]) -> str | list[str | ImagePart]:
-    return given if isinstance(given, str) else [block.part() for block in given]
+def _content(given: str | Sequence[ImageBlock]) -> str | list[str | MediaPart]:
+    return given if isinstance(given, str) else [p for block in given for p in block.parts()]
 
 
 def _tool(tool: AnthropicTool) -> Tool:

@@ -21,8 +21,9 @@ from chiasm_gateway.api.auth import ApiKeys, Quota
 from chiasm_gateway.api.handling import Gateway, Handling
 from chiasm_gateway.api.records import Records
 from chiasm_gateway.generation.job import Delta, Job, Usage
-from chiasm_gateway.generation.request import Decoding, Request, TopLogprobs
-from chiasm_gateway.media.sizing import ImagePart, ImageSize
+from chiasm_gateway.generation.request import Decoding, Request, Scoring, TopLogprobs
+from chiasm_gateway.media.parts import FileOptions, MediaPart, SentAs
+from chiasm_gateway.media.sizing import ImageSize
 from chiasm_gateway.prompting.conversation import (
     MAX_TOOLS,
     Conversation,
@@ -44,6 +45,7 @@ SERVICE = "chiasm.v1.ChatService"
 # Two bytes can encode a message or a part, which takes hundreds once it is parsed.
 _MAX_ITEMS = 100_000
 _BYTES_PER_ITEM = 1024
+_SENT_AS: dict[str, SentAs] = {"image": "Image", "file": "File", "video": "Video"}
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -145,8 +147,8 @@ async def _identify(context: _Context) -> Origin:
     return origin
 
 
-class _Logprobs(Fields):
-    """The range of `ChatRequest.top_logprobs`."""
+class _Logprobs(Scoring):
+    """The fields of `ChatRequest` that ask for log-probabilities."""
 
     top_logprobs: TopLogprobs | None = None
 
@@ -169,7 +171,7 @@ def _request(data: bytes) -> Request:
     except DecodeError as error:
         raise invalid(f"The request is corrupt: {error}.") from None
     _check_counts(given)
-    settings = _checked_fields(TemplateSettings, given)
+    settings, wanted = _checked_fields(TemplateSettings, given), _checked_fields(_Logprobs, given)
     conversation = Conversation(
         [_message(message, f"messages[{n}]") for n, message in enumerate(given.messages)],
         [_tool(tool, f"tools[{n}]") for n, tool in enumerate(given.tools)],
@@ -182,7 +184,9 @@ def _request(data: bytes) -> Request:
         conversation,
         _checked_fields(Decoding, given),
         model=given.model or None,
-        top_logprobs=_checked_fields(_Logprobs, given).top_logprobs,
+        top_logprobs=wanted.top_logprobs,
+        logprob_token_ids=wanted.logprob_token_ids,
+        prompt_logprobs=wanted.prompt_logprobs,
         output_format=_output_format(given),
         sizing=_checked_fields(ImageSize, given).sizing(""),
     )
@@ -194,7 +198,7 @@ def _check_counts(given: chat_pb2.ChatRequest) -> None:
     if len(given.tools) > MAX_TOOLS:
         raise invalid(f"tools: There may be at most {MAX_TOOLS}.", "tools")
     items = len(given.messages) + len(given.stop) + len(given.bad_words)
-    items += len(given.stop_token_ids) + len(given.logit_bias)
+    items += len(given.stop_token_ids) + len(given.logit_bias) + len(given.logprob_token_ids)
     if items <= _MAX_ITEMS:
         items += sum(len(message.content) + len(message.tool_calls) for message in given.messages)
     if items > _MAX_ITEMS:
@@ -206,7 +210,11 @@ def _checked_fields(kind: type[Checked], message: ProtoMessage, prefix: str = ""
     """Checks those of the message's fields that are set, and that `kind` has too."""
     fields: Json = {}
     for field, value in message.ListFields():
-        if field.name in kind.model_fields:
+        if field.name not in kind.model_fields:
+            continue
+        if isinstance(value, ProtoMessage):
+            fields[field.name] = {inner.name: item for inner, item in value.ListFields()}
+        else:
             is_map = field.message_type is not None
             fields[field.name] = (
                 dict(value) if is_map else list(value) if field.is_repeated else value
@@ -229,13 +237,16 @@ def _message(message: chat_pb2.ChatMessage, path: str) -> Message:
     )
 
 
-def _part(part: chat_pb2.Part, path: str) -> str | ImagePart:
+def _part(part: chat_pb2.Part, path: str) -> str | MediaPart:
     if part.HasField("text"):
         return part.text
-    if not (source := part.image.WhichOneof("source")):
-        raise invalid(f"{path}: A part needs a text, or an image with data or a url.", path)
-    size = _checked_fields(ImageSize, part.image, f"{path}.image")
-    return ImagePart(getattr(part.image, source), size.sizing("messages[].content[].image."))
+    kind = part.WhichOneof("kind") or "image"
+    file: chat_pb2.ChatImage = getattr(part, kind)
+    if not (source := file.WhichOneof("source")):
+        raise invalid(f"{path}: A part needs a text, or a file with data or a url.", path)
+    options = _checked_fields(FileOptions, file, f"{path}.{kind}")
+    prefix = f"messages[].content[].{kind}."
+    return options.media(getattr(file, source), _SENT_AS[kind], prefix, filename=file.filename)
 
 
 def _tool(tool: chat_pb2.Tool, path: str) -> Tool:
@@ -281,6 +292,9 @@ def _response(delta: Delta) -> chat_pb2.ChatResponse:
     for token in delta.tokens:
         if token.logprobs:
             response.logprobs.add(**msgspec.structs.asdict(token.logprobs))
+    for token_id, found in delta.prompt_scores:
+        logprobs = msgspec.structs.asdict(found) if found else None
+        response.prompt_logprobs.add(token_id=token_id, logprobs=logprobs)
     for call in delta.calls:
         response.tool_calls.add(
             index=call.index, id=call.id, name=call.name, arguments=call.arguments
@@ -295,5 +309,5 @@ def _usage(usage: Usage) -> chat_pb2.Usage:
         cached_tokens=usage.cached_tokens,
         image_tokens=usage.image_tokens,
         reasoning_tokens=usage.reasoning_tokens,
-        image_sizes=[{"width": p.resized[0], "height": p.resized[1]} for p in usage.image_plans],
+        image_sizes=usage.image_sizes,
     )

@@ -16,14 +16,22 @@ import grpc
 import msgspec
 
 from chiasm.core.errors import ChiasmError, Code, internal
-from chiasm.core.generation import FinishReason, Generation, Image, Logprobs, Prefill, Token
+from chiasm.core.generation import (
+    FinishReason,
+    Generation,
+    Image,
+    Logprobs,
+    Prefill,
+    Sampling,
+    Token,
+)
 from chiasm.models.checkpoint import Identity
 from chiasm.observe.origin import onward_headers
 from chiasm.runtime.process import first_to_end
-from chiasm.transport import codec
+from chiasm.transport import codec, excerpts
 from chiasm.transport.replicas import PROBE_TIMEOUT_S, Replica, Replicas
 from chiasm.transport.tls import Tls
-from chiasm.v1 import llm_pb2, llm_pb2_grpc
+from chiasm.v1 import common_pb2, llm_pb2, llm_pb2_grpc
 from chiasm_gateway.backend.pacing import Pacer
 from chiasm_gateway.memory import Account
 
@@ -31,7 +39,7 @@ log = logging.getLogger(__name__)
 
 # Image bytes in one message. More would hold up the other requests on the stream.
 _PAYLOAD_BYTES = 1 << 20
-# Keeps a reply to a slow client under 4 MiB, even with 20 alternatives for each token.
+# Keeps a reply to a slow client under 4 MiB, even with 128 alternatives for each token.
 _TOKENS_AT_ONCE = 256
 # The memory of a token that waits for a slow client, and of each of its alternatives.
 _TOKEN_BYTES, _ALTERNATIVE_BYTES = 320, 80
@@ -40,6 +48,7 @@ _CHARGE_EVERY = 64
 _FINISH_REASONS: dict[int, FinishReason] = {
     llm_pb2.FINISH_REASON_STOP: "stop",
     llm_pb2.FINISH_REASON_LENGTH: "length",
+    llm_pb2.FINISH_REASON_REPETITION: "repetition",
 }
 
 
@@ -141,7 +150,7 @@ class LlmClient:
             assert replica.info
             weights_digest = replica.info.identity.weights_digest
             tried.append(replica)
-            resumed = msgspec.structs.replace(generation, output_ids=output.tolist())
+            resumed = _resumed(generation, output.tolist()) if output else generation
             try:
                 with replica.loaded(), self._stream(replica).open(resumed, caller) as inbox:
                     while True:
@@ -180,7 +189,10 @@ class LlmClient:
         no_encoder = avoid + [r for r, info in self.replicas.up() if info.encoder_problem]
         # With no encoder anywhere, the picture may still be in a prefix cache.
         avoid = no_encoder if self.replicas.has_other(no_encoder) else avoid
-        return self.replicas.choose(generation.images[0].data[-1024:], avoid)
+        first = generation.images[0]
+        # Requests about different pages of one document share no cache, so they may spread out.
+        page = b"%d" % first.excerpt.page if first.excerpt else b""
+        return self.replicas.choose(first.data[-1024:] + page, avoid)
 
     def _stream(self, replica: Replica[LlmInfo]) -> "_Stream":
         if replica not in self._streams or self._streams[replica].ended:
@@ -192,25 +204,39 @@ class LlmClient:
 class _Inbox:
     """One generation's tokens. They pile up while its client is slow, which stalls no other."""
 
-    def __init__(self, account: Account, alternatives: int) -> None:
+    def __init__(self, account: Account, sampling: Sampling) -> None:
         self.tokens: list[Token] = []
         self.error: ChiasmError | None = None
         self.arrived = asyncio.Event()
         # Whether the error is that the gateway has no memory for more tokens.
         self.overflowed = False
         self._account = account
+        alternatives = len(sampling.logprob_token_ids) or sampling.top_logprobs or 0
         self._token_bytes = _TOKEN_BYTES + alternatives * _ALTERNATIVE_BYTES
+        self._score_bytes = _TOKEN_BYTES + (sampling.prompt_logprobs or 0) * _ALTERNATIVE_BYTES
         self._charged_tokens = 0
+        # The prompt's scores, until they are handed to the first token.
+        self._scores: list[Logprobs] | None = None if sampling.prompt_logprobs is None else []
+
+    def put_scores(self, scores: Sequence[common_pb2.Logprobs]) -> None:
+        assert self._scores is not None
+        self._scores += map(_logprobs, scores)
+        self._charge(len(scores) * self._score_bytes)
 
     def put(self, token: Token) -> None:
         """The account is charged for the longest backlog so far."""
+        if self._scores is not None:
+            token, self._scores = msgspec.structs.replace(token, prompt_logprobs=self._scores), None
         self.tokens.append(token)
         if len(self.tokens) >= self._charged_tokens + _CHARGE_EVERY:
             self._charged_tokens += _CHARGE_EVERY
-            try:
-                self._account.charge(_CHARGE_EVERY * self._token_bytes)
-            except ChiasmError as error:
-                self.error, self.overflowed = error.with_traceback(None), True
+            self._charge(_CHARGE_EVERY * self._token_bytes)
+
+    def _charge(self, size_bytes: int) -> None:
+        try:
+            self._account.charge(size_bytes)
+        except ChiasmError as error:
+            self.error, self.overflowed = error.with_traceback(None), True
 
     async def take(self) -> list[Token]:
         while not self.tokens:
@@ -254,7 +280,7 @@ class _Stream:
             if self not in caller.shares:
                 caller.shares[self] = self._share(generation.images)
             message.submit.shared_images = caller.shares[self]
-        inbox = _Inbox(caller.account, generation.sampling.top_logprobs or 0)
+        inbox = _Inbox(caller.account, generation.sampling)
         self._inboxes[request_id] = inbox
         self._send(message)
         del message
@@ -290,11 +316,17 @@ class _Stream:
     ) -> None:
         """What does not fit the message is queued as payloads."""
         room = _PAYLOAD_BYTES
+        # The pages of a document, and the patches of a video, have the very same bytes object.
+        first_with_file: dict[int, int] = {}
         for index, image in enumerate(images):
-            data = image.data[:room]
-            message.images.add(
-                data=data, size=len(image.data), **msgspec.structs.asdict(image.limits)
-            )
+            added = message.images.add(**msgspec.structs.asdict(image.limits))
+            if image.excerpt:
+                added.excerpt.CopyFrom(excerpts.to_message(image.excerpt))
+                if (first := first_with_file.setdefault(id(image.data), index)) != index:
+                    added.same_file_as = first
+                    continue
+            added.data = data = image.data[:room]
+            added.size = len(image.data)
             for start in range(len(data), len(image.data), _PAYLOAD_BYTES):
                 part = memoryview(image.data)[start : start + _PAYLOAD_BYTES]
                 self._payloads.append((request_id, index, part))
@@ -347,18 +379,26 @@ class _Stream:
                     continue
                 if update.HasField("error"):
                     inbox.error = codec.error_of_message(update.error)
-                else:
+                elif update.HasField("token_id"):
                     inbox.put(_token(update))
+                else:
+                    inbox.put_scores(update.prompt_logprobs)
                 if inbox.error or update.finish_reason:
                     del self._inboxes[update.request_id]
                 if inbox.overflowed:
                     self.cancel(update.request_id)
                 # An answer's first token and its end never wait.
-                if inbox.error or update.finish_reason or inbox.tokens[-1].prefill:
+                if inbox.error or update.finish_reason or update.HasField("prefill"):
                     inbox.arrived.set()
-                else:
+                elif inbox.tokens:
                     paced.append(inbox.arrived)
             self._pacer.set_soon(paced)
+
+
+def _resumed(generation: Generation, output_ids: list[int]) -> Generation:
+    """The prompt's scores came with the first token, and are not asked for again."""
+    sampling = msgspec.structs.replace(generation.sampling, prompt_logprobs=None)
+    return msgspec.structs.replace(generation, sampling=sampling, output_ids=output_ids)
 
 
 def _submit(generation: Generation) -> llm_pb2.Submit:
@@ -377,14 +417,19 @@ def _submit(generation: Generation) -> llm_pb2.Submit:
         priority=generation.priority,
         cache_salt=generation.cache_salt,
         cache_points=generation.cache_points,
+        adapter=generation.adapter,
+        repetition_detection=msgspec.structs.asdict(generation.repetition_detection),
     )
+
+
+def _logprobs(found: common_pb2.Logprobs) -> Logprobs:
+    return Logprobs(found.logprob, list(found.top_ids), list(found.top_logprobs), found.rank)
 
 
 def _token(update: llm_pb2.Update) -> Token:
     logprobs = prefill = None
     if update.HasField("logprobs"):
-        found = update.logprobs
-        logprobs = Logprobs(found.logprob, list(found.top_ids), list(found.top_logprobs))
+        logprobs = _logprobs(update.logprobs)
     if update.HasField("prefill"):
         prefill = Prefill(*(getattr(update.prefill, name) for name in Prefill.__struct_fields__))
     return Token(update.token_id, _FINISH_REASONS.get(update.finish_reason), logprobs, prefill)

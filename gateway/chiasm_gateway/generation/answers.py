@@ -2,18 +2,19 @@
 
 import asyncio
 import contextlib
+import re
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 
 import msgspec
 
-from chiasm.core.errors import prompt_too_long
+from chiasm.core.errors import ChiasmError, prompt_too_long
 from chiasm.core.generation import Generation, Logprobs, Token
 from chiasm.core.limits import MAX_CHOICES
 from chiasm.models.tokenizer import Tokenizer
 from chiasm_gateway.backend.llm_client import Caller, LlmClient
 from chiasm_gateway.generation.detokenizer import Detokenizer
-from chiasm_gateway.generation.job import Delta, Job
+from chiasm_gateway.generation.job import Delta, Job, PromptScore
 from chiasm_gateway.generation.reasoning import ReasoningParser
 from chiasm_gateway.generation.tool_calls import CallParser
 from chiasm_gateway.memory import Account
@@ -22,6 +23,8 @@ from chiasm_gateway.prompting.syntax import AFTER_THINKING, THINK_CLOSE
 
 # The longest that the choices of one request keep the event loop from other requests.
 _YIELD_EVERY_S = 0.005
+# A long prompt's scores are written out in parts, between which other requests are served.
+_SCORES_AT_ONCE = 256
 
 
 class Answers:
@@ -62,8 +65,9 @@ class Answers:
             try:
                 async with contextlib.aclosing(self._answer(job, index, caller)) as answer:
                     async for delta in answer:
-                        prefilled[number].set()
                         await deltas.put(delta)
+                        if not delta.prompt_scores:
+                            prefilled[number].set()
             except Exception as error:
                 await deltas.put(error)
 
@@ -87,8 +91,15 @@ class Answers:
         limit = self._llm.limits().max_model_len
         generation = _generation(job, job.prompts[number], choice, limit)
         reader = _AnswerReader(job, self._tokenizer, index)
-        async with contextlib.aclosing(self._llm.generate(generation, caller)) as batches:
+        async with self._generate(generation, job.prompts[number], caller) as batches:
             async for tokens in batches:
+                if (found := tokens[0].prompt_logprobs) is not None:
+                    for scores in _prompt_scores(job.prompts[number], found):
+                        yield Delta("", [], None, index=index, prompt_scores=scores)
+                        await asyncio.sleep(0)
+                if job.prompt_only:  # the one token that came is a by-product of the prefill
+                    yield Delta("", [], "length", index=index, prefill=tokens[0].prefill)
+                    return
                 delta = reader.read(tokens)
                 if reader.over_budget:
                     break
@@ -106,17 +117,32 @@ class Answers:
         yield delta
         if not delta.finish_reason:
             generation = _after_thinking(generation, job, output_ids, room)
-            async with contextlib.aclosing(self._llm.generate(generation, caller)) as batches:
+            async with self._generate(generation, job.prompts[number], caller) as batches:
                 async for tokens in batches:
                     yield (delta := reader.read(tokens))
                     if delta.finish_reason:
                         return
 
+    @contextlib.asynccontextmanager
+    async def _generate(
+        self, generation: Generation, prompt: Prompt, caller: Caller
+    ) -> AsyncIterator[AsyncGenerator[list[Token]]]:
+        """The LLM service's errors count images. The client is told of the files that it sent."""
+        try:
+            async with contextlib.aclosing(self._llm.generate(generation, caller)) as batches:
+                yield batches
+        except ChiasmError as error:
+            if not (found := re.match("Image ([0-9]+): ", error.message)):
+                raise
+            cause = ChiasmError(error.code, error.message[found.end() :], error.param)
+            raise cause.about(prompt.labels[int(found[1]) - 1].name) from None
+
 
 def _generation(job: Job, prompt: Prompt, choice: int, limit: int) -> Generation:
     sampling = job.sampling
     if choice:
-        sampling = msgspec.structs.replace(sampling, seed=(sampling.seed + choice) % 2**64)
+        seed = (sampling.seed + choice) % 2**64
+        sampling = msgspec.structs.replace(sampling, seed=seed, prompt_logprobs=None)
     return Generation(
         prompt_ids=prompt.ids,
         images=prompt.images,
@@ -129,7 +155,18 @@ def _generation(job: Job, prompt: Prompt, choice: int, limit: int) -> Generation
         priority=job.priority,
         cache_salt=job.cache_salt,
         cache_points=prompt.cache_points,
+        adapter=job.adapter,
+        repetition_detection=job.repetition_detection,
     )
+
+
+def _prompt_scores(prompt: Prompt, found: list[Logprobs]) -> Iterator[list[PromptScore]]:
+    logprobs: list[Logprobs | None] = [None, *found]
+    for span in prompt.spans:
+        logprobs[span.position : span.position + span.length] = [None] * span.length
+    for start in range(0, len(prompt.ids), _SCORES_AT_ONCE):
+        part = slice(start, start + _SCORES_AT_ONCE)
+        yield list(map(PromptScore, prompt.ids[part], logprobs[part]))
 
 
 def _after_thinking(first: Generation, job: Job, output_ids: list[int], room: int) -> Generation:
@@ -137,6 +174,7 @@ def _after_thinking(first: Generation, job: Job, output_ids: list[int], room: in
     sampling = msgspec.structs.replace(
         first.sampling,
         grammar=job.grammar.answer_source,
+        prompt_logprobs=None,
         min_tokens=max(0, first.sampling.min_tokens - len(output_ids)),
     )
     return msgspec.structs.replace(
@@ -168,7 +206,8 @@ class _AnswerReader:
 
     def read(self, tokens: list[Token]) -> Delta:
         """The delta leaves out any tokens after a stop string or the thinking's budget."""
-        delta = Delta("", tokens, tokens[-1].finish_reason, index=self._index)
+        reason, prefill = tokens[-1].finish_reason, tokens[0].prefill
+        delta = Delta("", tokens, reason, index=self._index, prefill=prefill)
         job, detokenizer = self._job, self._detokenizer
         for count, token in enumerate(tokens, 1):
             is_stop = token.finish_reason == "stop" and not job.keep_stop

@@ -1,11 +1,18 @@
 """A request that is ready to run, and what its answers come back as."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from chiasm.core.generation import FinishReason, Prefill, Sampling, Token
+from chiasm.core.generation import (
+    FinishReason,
+    Logprobs,
+    Prefill,
+    RepetitionDetection,
+    Sampling,
+    Token,
+)
 from chiasm_gateway.generation.request import Tenant
 from chiasm_gateway.generation.tool_calls import CallDelta
 from chiasm_gateway.prompting.grammars import Grammar
@@ -21,11 +28,16 @@ class Job:
     prompts: list[Prompt]
     # The name that replies carry.
     model: str = ""
+    # The LoRA adapter's name. Empty for the base model.
+    adapter: str = ""
     n: int = 1
     sampling: Sampling = field(default_factory=Sampling)
     grammar: Grammar = field(default_factory=Grammar)
     # 0 means up to the model's limit.
     max_tokens: int = 0
+    # Whether the answers have no tokens at all, as for scoring a prompt.
+    prompt_only: bool = False
+    repetition_detection: RepetitionDetection = field(default_factory=RepetitionDetection)
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     # Whether the text includes its stop string or stop token.
@@ -46,9 +58,20 @@ class Job:
         return sum(len(prompt.ids) for prompt in self.prompts)
 
 
+class PromptScore(NamedTuple):
+    """A prompt's token. The first, and those that stand for images, have no log-probabilities."""
+
+    id: int
+    logprobs: Logprobs | None
+
+
 @dataclass(slots=True)
 class Delta:
-    """The next tokens of one answer, and the text that they complete."""
+    """The next tokens of one answer, and the text that they complete.
+
+    If a prompt is scored, its first choice begins with deltas that hold only `prompt_scores`.
+    These come before any delta of its other choices.
+    """
 
     text: str
     tokens: list[Token]
@@ -62,6 +85,9 @@ class Delta:
     stop_string: str | None = None
     # Which of the request's choices.
     index: int = 0
+    # With an answer's first tokens.
+    prefill: Prefill | None = None
+    prompt_scores: Sequence[PromptScore] = ()
 
 
 class Usage:
@@ -71,6 +97,7 @@ class Usage:
         self.prompt_tokens = job.prompt_tokens
         self.image_tokens = sum(prompt.image_tokens for prompt in job.prompts)
         self.image_plans = [plan for prompt in job.prompts for plan in prompt.plans]
+        self.image_sizes = [size for prompt in job.prompts for size in _image_sizes(prompt)]
         self.completion_tokens = 0
         self.reasoning_tokens = 0
         self.choices = job.n * len(job.prompts)
@@ -88,8 +115,19 @@ class Usage:
         return next(iter(self._prefills.values()), Prefill())
 
     def add(self, delta: Delta) -> None:
-        if prefill := delta.tokens[0].prefill:
+        if prefill := delta.prefill:
             self.first_token_at = self.first_token_at or time.monotonic()
             self._prefills.setdefault(delta.index // self._n, prefill)
         self.completion_tokens += len(delta.tokens)
         self.reasoning_tokens += delta.reasoning_tokens
+
+
+def _image_sizes(prompt: Prompt) -> Iterator[dict[str, int]]:
+    """Each image's size as the model sees it and, if it is only part of a file, which part."""
+    for image, plan, label in zip(prompt.images, prompt.plans, prompt.labels, strict=True):
+        size = {"width": plan.resized[0], "height": plan.resized[1]}
+        if image.excerpt:
+            size["file"] = label.number
+        if image.excerpt and image.excerpt.page:
+            size["page"] = image.excerpt.page
+        yield size

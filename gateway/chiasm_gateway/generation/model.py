@@ -1,16 +1,25 @@
 """What the gateway knows of the model that it serves."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from chiasm.core.errors import ChiasmError, Code, FatalError
 from chiasm.models import describe
+from chiasm.models.adapters import Adapter
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.tokenizer import load_tokenizer
 from chiasm.options import GatewayOptions
 from chiasm.options.gateway import listed
 from chiasm_gateway.generation.request import Decoding
-from chiasm_gateway.media.sizing import ImageSize, ProcessorOptions, inapplicable, resolve
+from chiasm_gateway.media.planning import FileLimits
+from chiasm_gateway.media.sizing import (
+    FRAME_SETTINGS,
+    ImageSize,
+    ProcessorOptions,
+    inapplicable,
+    resolve,
+)
 from chiasm_gateway.prompting.control_tokens import ControlTokens
 from chiasm_gateway.prompting.prompt import PromptEncoder
 from chiasm_gateway.prompting.rendering import Renderer
@@ -33,11 +42,23 @@ class ReasoningParsing:
 class ServedModel:
     """A checkpoint's description, tokenizer, template and defaults, with the operator's changes."""
 
-    def __init__(self, checkpoint: Checkpoint, options: GatewayOptions) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, options: GatewayOptions, adapters: Iterable[Adapter] = ()
+    ) -> None:
         self.spec = spec = describe(checkpoint)
         # Replies carry the first.
         self.names = [*filter(None, [options.model_name]), *listed(options.served_model_name)]
         self.names = list(dict.fromkeys(self.names)) or [checkpoint.name]
+        # Each LoRA adapter's folder or hub id, by its name.
+        self.adapters = {adapter.name: adapter.source for adapter in adapters}
+        # An adapter with the model's first name takes the model's place, under all of its names.
+        self._default_adapter = self.names[0] if self.names[0] in self.adapters else ""
+        self.all_names = list(dict.fromkeys([*self.names, *self.adapters]))
+        if clashes := self.adapters.keys() & self.names[1:]:
+            raise FatalError(
+                f"{min(clashes)} names both the model and an adapter. Rename one, with "
+                "--served-model-name or --lora-modules."
+            )
         self.tokenizer = load_tokenizer(checkpoint)
         template = ChatTemplate.of(checkpoint, spec, options.chat_template)
         for token in template.required_tokens + ([spec.placeholder] if spec.vision else []):
@@ -48,9 +69,11 @@ class ServedModel:
                 )
         self.end_ids = self._end_ids(checkpoint, template)
         self.default_decoding = _default_decoding(checkpoint)
-        self.max_images = options.max_images()
-        # The fields of `ImageLimits` that the model honours.
+        self.file_limits = FileLimits(options.max_files("image"), options.max_files("video"))
+        # The size settings that the model honours.
         self.image_limits = spec.vision.tiler.limits if spec.vision else frozenset()
+        if spec.vision and spec.vision.frame_sampler:
+            self.image_limits |= FRAME_SETTINGS
         controls = ControlTokens(self.tokenizer)
         self.encoder = PromptEncoder(spec, self.tokenizer, controls, self.end_ids)
         try:
@@ -64,14 +87,19 @@ class ServedModel:
             self.reasoning = ReasoningParsing(asked_for or template.model_opens_thinking)
 
     def name_for(self, asked: str | None) -> str:
-        """The served name that a client means: one in full, or by its last path component."""
-        if asked is None or asked in self.names:
-            return asked or self.names[0]
-        for name in self.names:
+        """The model or adapter that a client means, in full or by its last path component."""
+        names = self.all_names
+        if asked is None or asked in names:
+            return asked or names[0]
+        for name in names:
             if asked == name.rstrip("/").rpartition("/")[2]:
                 return name
-        message = f"There is no model {asked!r:.200}. This server has: {', '.join(self.names)}."
+        message = f"There is no model {asked!r:.200}. This server has: {', '.join(names)}."
         raise ChiasmError(Code.MODEL_NOT_FOUND, message, "model")
+
+    def adapter_for(self, name: str) -> str:
+        """The adapter that serves one of `all_names`. Empty for the base model."""
+        return name if name in self.adapters else self._default_adapter
 
     def _end_ids(self, checkpoint: Checkpoint, template: ChatTemplate) -> list[int]:
         """No single source lists every token that ends a turn."""
@@ -96,7 +124,7 @@ class ServedModel:
 def _default_decoding(checkpoint: Checkpoint) -> Json:
     config = checkpoint.json("generation_config.json")
     defaults = {name: config.get(name) for name in _FROM_CHECKPOINT}
-    defaults["max_tokens"] = config.get("max_new_tokens")
+    defaults["max_tokens"] = config.get("max_new_tokens") or None
     if config.get("do_sample") is False:
         defaults["temperature"] = 0
     try:

@@ -1,21 +1,26 @@
-"""From a request to a job: checks it, gets its pictures, and renders and tokenizes its prompt."""
+"""From a request to a job: checks it, gets its files, and renders and tokenizes its prompt."""
 
 import hashlib
 import secrets
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from chiasm.core.errors import ChiasmError, Code, invalid
-from chiasm.core.generation import Image, ImageLimits, Sampling
+from chiasm.core.errors import ChiasmError, Code, invalid, prompt_too_long
+from chiasm.core.generation import RepetitionDetection, Sampling
 from chiasm.core.limits import MAX_CHOICES
+from chiasm.core.media import Kind, Workers
+from chiasm.core.media.limits import MAX_EXCERPTS
+from chiasm.models.media import PlannedFile, Room
 from chiasm_gateway.backend.llm_client import ContextLimit, LlmClient
 from chiasm_gateway.generation.job import Job
 from chiasm_gateway.generation.model import ServedModel
 from chiasm_gateway.generation.request import Decoding, Request, Tenant
-from chiasm_gateway.media.sizing import ImagePart, inapplicable, resolve
-from chiasm_gateway.media.sources import ImageFiles, SourcePolicy
+from chiasm_gateway.media.parts import MediaPart
+from chiasm_gateway.media.planning import FilePlanner, FileSettings, rows_of
+from chiasm_gateway.media.sizing import inapplicable
+from chiasm_gateway.media.sources import MediaFiles, SourcePolicy
 from chiasm_gateway.memory import Account, Memory
 from chiasm_gateway.prompting import syntax
 from chiasm_gateway.prompting.control_tokens import check_unicode
@@ -29,35 +34,58 @@ _SHORT_TEXT_BYTES = 32 << 10
 _BASE_WORKSPACE_BYTES = _SHORT_TEXT_BYTES * TOKENIZING_BYTES_PER_BYTE
 # A Python int and its place in a list, and its copy in the message to the LLM service.
 _BYTES_PER_ID = 48
+# A page's or a video patch's plan, spans and entries in the reply's usage.
+_BYTES_PER_EXCERPT = 2048
+# What a conversation's objects take at most, for each character of their repr().
+_BYTES_PER_PRINTED_CHARACTER = 16
 
 
 @dataclass
 class _Draft:
-    """A job whose prompts are still text. It holds nothing else of the request's body."""
+    """A job whose prompts are still text. It holds none of the body's base64."""
 
     job: Job
     prompts: Sequence[RenderedPrompt | str | list[int]]
-    files: ImageFiles
-    image_limits: list[ImageLimits]
+    files: MediaFiles
+    settings: list[FileSettings]
     # How many of each prompt's last tokens to keep.
     keep_tokens: int | None
     add_special_tokens: bool
+    # Kept while a file may be a document, whose pages the template must each be shown.
+    conversation: Conversation | None = None
+    # By the file's index.
+    planned: dict[int, PlannedFile] = field(default_factory=dict)
 
     def texts(self) -> list[str]:
         texts = (p.text if isinstance(p, RenderedPrompt) else p for p in self.prompts)
         return [text for text in texts if isinstance(text, str)]
+
+    def kinds(self) -> list[Kind]:
+        return list(map(FileSettings.kind, self.settings, self.files.data))
+
+    def has_only_pictures(self) -> bool:
+        return all(kind == "picture" for kind in self.kinds())
+
+    def planned_rows(self) -> int:
+        return sum(map(rows_of, self.planned.values()))
 
 
 class Preparer:
     """Prepares requests in threads, within the gateway's memory."""
 
     def __init__(
-        self, model: ServedModel, llm: LlmClient, sources: SourcePolicy, memory: Memory
+        self,
+        model: ServedModel,
+        llm: LlmClient,
+        sources: SourcePolicy,
+        memory: Memory,
+        workers: Workers,
     ) -> None:
         self._model = model
         self._llm = llm
         self._sources = sources
         self._memory = memory
+        self._planner = FilePlanner(model.spec.vision, workers)
 
     async def prepare(
         self,
@@ -70,17 +98,22 @@ class Preparer:
     ) -> Job:
         """`parse` runs in a thread, and needs `parsing_bytes` of memory at its peak.
 
-        Most requests take one hop to a thread. Downloads or a long text add a second.
+        Most requests take one hop to a thread. Downloads, documents or a long text add more.
         """
         limit = self._llm.context_limit(self._model.spec.decoder.max_positions)
 
         def begin() -> Job | tuple[_Draft, int]:
-            draft = self._draft(parse(), tenant, limit, account)
+            request = parse()
+            draft = self._draft(request, tenant, limit, account)
             if must_fit and draft.keep_tokens is None:
                 for text in draft.texts():
                     self._model.encoder.refuse_if_too_long(text, *limit)
             sizes = [utf8_length(text) for text in draft.texts()]
-            if not draft.files.urls and sum(sizes) <= _SHORT_TEXT_BYTES:
+            if draft.files.urls or not draft.has_only_pictures():
+                assert isinstance(request.input, Conversation)
+                draft.conversation = request.input.without_files()
+                account.charge(_BYTES_PER_PRINTED_CHARACTER * len(repr(draft.conversation)))
+            elif sum(sizes) <= _SHORT_TEXT_BYTES:
                 return self._finish(draft, account)
             account.charge(4 * sum(sizes))  # Python may store four bytes for each character
             return draft, TOKENIZING_BYTES_PER_BYTE * max(sizes) + _BYTES_PER_ID * sum(sizes)
@@ -93,7 +126,46 @@ class Preparer:
             return begun
         draft, workspace_bytes = begun
         await draft.files.download()
-        return await self._memory.run(lambda: self._finish(draft, account), workspace_bytes)
+        if draft.has_only_pictures():
+            return await self._memory.run(lambda: self._finish(draft, account), workspace_bytes)
+        bound = limit if must_fit and draft.keep_tokens is None else None
+        return await self._finish_with_excerpts(draft, bound, workspace_bytes, account)
+
+    async def _finish_with_excerpts(
+        self, draft: _Draft, limit: ContextLimit | None, workspace_bytes: int, account: Account
+    ) -> Job:
+        """Plans each document and video in the room that the rest of the prompt leaves it."""
+        data, kinds = draft.files.data, draft.kinds()
+        self._model.file_limits.check([kind == "video" for kind in kinds])
+        others = [index for index, kind in enumerate(kinds) if kind != "picture"]
+
+        def count_text_and_plan_pictures() -> int:
+            for index in sorted(set(range(len(kinds))) - set(others)):
+                draft.planned[index] = self._planner.plan(data[index], draft.settings[index])
+            return len(self._model.encoder.encode_raw(draft.texts()[0], add_prefix=False))
+
+        async def plan(index: int, used_tokens: int) -> PlannedFile:
+            room = Room(limit.tokens - used_tokens, *limit) if limit else None
+            return await self._planner.plan_apart(data[index], draft.settings[index], room)
+
+        text_tokens = await self._memory.run(count_text_and_plan_pictures, workspace_bytes)
+        if limit and text_tokens + draft.planned_rows() >= limit.tokens:
+            raise prompt_too_long(text_tokens, draft.planned_rows(), *limit)
+        for index in others:
+            draft.planned[index] = await plan(index, text_tokens + draft.planned_rows())
+            account.charge(_BYTES_PER_EXCERPT * len(draft.planned[index].images))
+            if sum(len(file.images) for file in draft.planned.values()) > MAX_EXCERPTS:
+                message = f"The request has over {MAX_EXCERPTS} pictures, pages and video patches."
+                raise ChiasmError(Code.REQUEST_TOO_LARGE, message, "messages")
+        layouts = sum(len(slot.text) for file in draft.planned.values() for slot in file.slots)
+        workspace_bytes += (
+            TOKENIZING_BYTES_PER_BYTE * layouts + _BYTES_PER_ID * draft.planned_rows()
+        )
+        job = await self._memory.run(lambda: self._finish(draft, account), workspace_bytes)
+        if limit and job.prompt_tokens >= limit.tokens:
+            # The markers around pages and frames tipped it over. This raises, with what would fit.
+            await plan(others[-1], job.prompt_tokens - rows_of(draft.planned[others[-1]]))
+        return job
 
     def _draft(
         self, request: Request, tenant: Tenant, limit: ContextLimit, account: Account
@@ -104,19 +176,21 @@ class Preparer:
         decoding = decoding.model_copy(update={key: model.default_decoding[key] for key in unset})
         job = self._job_of(request, decoding, name, tenant)
         prompts: Sequence[RenderedPrompt | str | list[int]]
-        images: Sequence[ImagePart] = ()
+        parts: Sequence[MediaPart] = ()
         if isinstance(request.input, Conversation):
             job, rendered = self._with_conversation(job, request, request.input)
-            prompts, images = [rendered], rendered.images
+            prompts, parts = [replace(rendered, files=())], rendered.files
         else:
             job = replace(job, grammar=build_grammar(request.output_format))
             prompts = self._checked_raw(request.input, decoding.n)
         job = self._with_grammar_applied(job, decoding)
         shared_sizing = [*request.sizing, *model.default_sizing]
-        limits = [resolve([*image.sizing, *shared_sizing], model.image_limits) for image in images]
-        given = [*request.sizing, *(setting for image in images for setting in image.sizing)]
-        unused = inapplicable(given, model.image_limits)
-        job = replace(job, ignored_fields={**job.ignored_fields, **dict.fromkeys(unused)})
+        settings = [
+            FileSettings.of(part, number, shared_sizing, model.image_limits)
+            for number, part in enumerate(parts, 1)
+        ]
+        given = [*request.sizing, *(setting for part in parts for setting in part.sizing)]
+        job = _ignoring(job, inapplicable(given, model.image_limits))
         keep_tokens = decoding.truncate_prompt_tokens
         if keep_tokens == 0:
             raise invalid(
@@ -126,34 +200,49 @@ class Preparer:
             keep_tokens = limit.tokens - (
                 job.max_tokens if 0 < job.max_tokens < limit.tokens else 1
             )
-        files = ImageFiles(self._sources, [image.source for image in images], account)
-        account.charge(_BYTES_PER_ID * sum(len(p) for p in prompts if isinstance(p, list)))
-        prompts = [replace(p, images=()) if isinstance(p, RenderedPrompt) else p for p in prompts]
-        return _Draft(job, prompts, files, limits, keep_tokens, request.add_special_tokens)
+        files = MediaFiles(self._sources, parts, account)
+        id_lists = [p for p in (*prompts, job.sampling.allowed_token_ids) if isinstance(p, list)]
+        account.charge(_BYTES_PER_ID * sum(map(len, id_lists)))
+        return _Draft(job, prompts, files, settings, keep_tokens, request.add_special_tokens)
 
     def _finish(self, draft: _Draft, account: Account) -> Job:
-        encoder, prompts = self._model.encoder, []
+        job, encoder, prompts = draft.job, self._model.encoder, []
+        files = []
+        for index, settings in enumerate(draft.settings):
+            planned = draft.planned.get(index)
+            files.append(planned or self._planner.plan(draft.files.data[index], settings))
+            job = _ignoring(job, settings.unused_fields(files[-1]))
+        slots = [len(file.slots) for file in files]
         for source in draft.prompts:
             if isinstance(source, RenderedPrompt):
-                pictures = list(map(Image, draft.files.data, draft.image_limits))
-                prompt = encoder.encode(source, pictures)
+                if draft.conversation and sum(slots) > len(files):
+                    source = self._rendered(draft.conversation, job.thinking_budget, slots)
+                prompt = encoder.encode(source, files, draft.files.labels)
             elif isinstance(source, str):
                 prompt = Prompt(encoder.encode_raw(source, add_prefix=draft.add_special_tokens))
             else:
                 prompt = Prompt(source)
             prompts.append(prompt.truncated(draft.keep_tokens) if draft.keep_tokens else prompt)
             # Each choice's message has its own copy of the ids and of the grammar.
-            per_choice_bytes = 8 * len(prompts[-1].ids) + 2 * len(draft.job.grammar.source)
-            account.charge(_BYTES_PER_ID * len(prompts[-1].ids) + draft.job.n * per_choice_bytes)
-        return replace(draft.job, prompts=prompts)
+            ids = len(prompts[-1].ids) + len(job.sampling.allowed_token_ids)
+            per_choice_bytes = 8 * ids + 2 * len(job.grammar.source)
+            account.charge(_BYTES_PER_ID * len(prompts[-1].ids) + job.n * per_choice_bytes)
+        return replace(job, prompts=prompts)
 
     def _job_of(self, request: Request, decoding: Decoding, name: str, tenant: Tenant) -> Job:
         """The job without its prompts, its grammar and its thinking."""
-        max_tokens = decoding.max_tokens or request.default_max_tokens
-        if max_tokens and decoding.min_tokens > max_tokens:
+        prompt_only = decoding.max_tokens == 0
+        max_tokens = 0 if prompt_only else decoding.max_tokens or request.default_max_tokens
+        if (max_tokens or prompt_only) and decoding.min_tokens > max_tokens:
             raise invalid(f"min_tokens exceeds max_tokens, which is {max_tokens}.", "min_tokens")
         self._check_ids("logit_bias", decoding.logit_bias)
         self._check_ids("stop_token_ids", decoding.stop_token_ids)
+        self._check_ids("allowed_token_ids", decoding.allowed_token_ids or ())
+        self._check_ids("logprob_token_ids", request.logprob_token_ids)
+        if request.logprob_token_ids and request.top_logprobs is None:
+            message = "logprob_token_ids needs the log-probabilities to be asked for."
+            raise invalid(message, "logprob_token_ids")
+        repetition = decoding.repetition_detection
         sampling = Sampling(
             # Fixed here, so that another replica can resume with the same random numbers.
             seed=secrets.randbits(64) if decoding.seed is None else decoding.seed % 2**64,
@@ -168,6 +257,9 @@ class Preparer:
             logit_bias=decoding.logit_bias,
             min_tokens=decoding.min_tokens,
             banned_sequences=self._model.encoder.spellings(decoding.bad_words),
+            allowed_token_ids=sorted(set(decoding.allowed_token_ids or ())),
+            logprob_token_ids=list(dict.fromkeys(request.logprob_token_ids)),
+            prompt_logprobs=request.prompt_logprobs,
         )
         ignored = dict(request.unknown_fields)
         budget = decoding.thinking_token_budget
@@ -177,9 +269,14 @@ class Preparer:
         return Job(
             prompts=[],
             model=name,
+            adapter=self._model.adapter_for(name),
             n=decoding.n,
             sampling=sampling,
-            max_tokens=max_tokens,
+            max_tokens=1 if prompt_only else max_tokens,
+            prompt_only=prompt_only,
+            repetition_detection=RepetitionDetection(
+                repetition.max_pattern_size, repetition.min_pattern_size, repetition.min_count
+            ),
             stop=[stop for stop in decoding.stop if stop],
             keep_stop=decoding.include_stop_str_in_output,
             thinking_budget=None if budget == -1 else budget,
@@ -193,17 +290,12 @@ class Preparer:
         self, job: Job, request: Request, conversation: Conversation
     ) -> tuple[Job, RenderedPrompt]:
         model = self._model
-        images = sum(isinstance(p, ImagePart) for m in conversation.messages for p in m.parts)
-        if images > model.max_images:
-            message = f"The request has {images} images; the limit is {model.max_images}."
-            raise ChiasmError(Code.REQUEST_TOO_LARGE, message, "messages")
+        parts = [p for m in conversation.messages for p in m.parts if isinstance(p, MediaPart)]
+        model.file_limits.check([part.selection.video for part in parts])
         functions = callable_functions(conversation)
-        rendered = model.renderer.render(conversation)
-        thinking = rendered.thinking if model.reasoning else "none"
         budget = 0 if conversation.reasoning_effort == "none" else job.thinking_budget
-        if thinking == "open" and budget == 0:  # a template that cannot turn its thinking off
-            closed = f"{rendered.text}\n{syntax.THINK_CLOSE}{syntax.AFTER_THINKING}"
-            rendered, thinking = replace(rendered, text=closed), "none"
+        rendered = self._rendered(conversation, budget)
+        thinking = rendered.thinking
         is_bound = bool(request.output_format or functions)
         if thinking == "optional" and is_bound and model.reasoning:
             thinking = "optional" if model.reasoning.model_opens_it else "none"
@@ -226,6 +318,17 @@ class Preparer:
             ignored_fields={**job.ignored_fields, **dict.fromkeys(unread)},
         )
         return job, rendered
+
+    def _rendered(
+        self, conversation: Conversation, thinking_budget: int | None, slots: Sequence[int] = ()
+    ) -> RenderedPrompt:
+        rendered = self._model.renderer.render(conversation, slots)
+        if not self._model.reasoning:
+            return replace(rendered, thinking="none")
+        if rendered.thinking == "open" and thinking_budget == 0:  # the template cannot turn it off
+            closed = f"{rendered.text}\n{syntax.THINK_CLOSE}{syntax.AFTER_THINKING}"
+            return replace(rendered, text=closed, thinking="none")
+        return rendered
 
     def _with_grammar_applied(self, job: Job, decoding: Decoding) -> Job:
         """Sets what depends on whether the answer has a grammar."""
@@ -251,10 +354,15 @@ class Preparer:
             check_unicode(text, "prompt")
         return prompts
 
-    def _check_ids(self, field: str, ids: Iterable[int]) -> None:
+    def _check_ids(self, name: str, ids: Iterable[int]) -> None:
         vocab = self._model.spec.decoder.vocab
         if not all(0 <= token < vocab for token in ids):
-            raise invalid(f"{field} holds an id outside the vocabulary, 0..{vocab - 1}.", field)
+            raise invalid(f"{name} holds an id outside the vocabulary, 0..{vocab - 1}.", name)
+
+
+def _ignoring(job: Job, fields: Iterable[str]) -> Job:
+    added = dict.fromkeys(fields)
+    return replace(job, ignored_fields={**job.ignored_fields, **added}) if added else job
 
 
 def _salt(scope: str, salt: str) -> str:

@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from chiasm.core.limits import (
     LOGIT_BIAS_RANGE,
     MAX_BANNED_SEQUENCES,
     MAX_CHOICES,
+    MAX_LOGPROB_TOKEN_IDS,
+    MAX_PATTERN_TOKENS,
     MAX_TOP_LOGPROBS,
     SAMPLING_RANGES,
 )
 from chiasm_gateway.media.sizing import SizeSetting
 from chiasm_gateway.prompting.conversation import Conversation, OutputFormat
-from chiasm_gateway.validation import Fields, Ignored, or_string
+from chiasm_gateway.validation import Fields, FrozenFields, Ignored, or_string
 
 Phrase = Annotated[str, Field(max_length=256)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -29,6 +31,37 @@ def _in_range(name: str, default: float, description: str | None = None) -> Any:
     return Field(default=default, ge=least, le=most, description=description)
 
 
+class Repetition(FrozenFields):
+    """Ends an answer once its last tokens are one pattern, repeated."""
+
+    max_pattern_size: int = Field(
+        default=0, ge=0, le=MAX_PATTERN_TOKENS, description="In tokens. 0 turns detection off."
+    )
+    min_pattern_size: int = Field(default=0, ge=0, description="0 means 1.")
+    min_count: int = Field(default=0, ge=0, lt=2**31, description="Repeats in a row: 2 or more.")
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.min_pattern_size > self.max_pattern_size:
+            raise ValueError("min_pattern_size exceeds max_pattern_size")
+        if self.max_pattern_size and self.min_count < 2:
+            raise ValueError("min_count must be at least 2")
+        return self
+
+
+class Scoring(Fields):
+    """Log-probabilities beyond OpenAI's, for the protocols whose replies can hold them."""
+
+    prompt_logprobs: TopLogprobs | None = Field(
+        default=None, description="Score the prompt's tokens too, with this many alternatives."
+    )
+    logprob_token_ids: list[int] = Field(
+        default=[],
+        max_length=MAX_LOGPROB_TOKEN_IDS,
+        description="Report these tokens as the alternatives, in place of the likeliest.",
+    )
+
+
 class Decoding(Fields):
     """How answers are sampled, stopped and scheduled. Most protocols use these same names.
 
@@ -36,7 +69,7 @@ class Decoding(Fields):
     """
 
     n: int = Field(default=1, ge=1, le=MAX_CHOICES, description="Answers to each prompt.")
-    max_tokens: int | None = Field(default=None, ge=1)
+    max_tokens: int | None = Field(default=None, ge=0, description="0 only reads the prompt.")
     min_tokens: int = Field(
         default=0, ge=0, lt=2**31, description="Nothing stops the answer before this."
     )
@@ -51,11 +84,15 @@ class Decoding(Fields):
     logit_bias: dict[_TokenKey, _Bias] = Field(
         default={}, max_length=1024, description="By token id."
     )
+    allowed_token_ids: list[int] | None = Field(
+        default=None, min_length=1, description="Only these tokens are chosen."
+    )
     bad_words: list[Phrase] = Field(default=[], max_length=MAX_BANNED_SEQUENCES // 2)
     stop: Annotated[list[Phrase], or_string(lambda stop: [stop], list[Phrase])] = Field(
         default=[], max_length=32
     )
     stop_token_ids: list[int] = Field(default=[], max_length=256)
+    repetition_detection: Repetition = Repetition()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = Field(
@@ -103,6 +140,10 @@ class Request:
     default_max_tokens: int = 0
     # If set, each token comes with its log-probability and this many alternatives.
     top_logprobs: int | None = None
+    # The alternatives to report for each token, in place of the likeliest.
+    logprob_token_ids: Sequence[int] = ()
+    # If set, the prompt's tokens are scored too, each with this many alternatives.
+    prompt_logprobs: int | None = None
     output_format: OutputFormat | None = None
     # For every image, after the image's own settings.
     sizing: Sequence[SizeSetting] = ()

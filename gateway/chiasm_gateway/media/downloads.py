@@ -1,4 +1,4 @@
-"""Downloads images for clients, without letting them reach into the server's own network."""
+"""Downloads files for clients, without letting them reach into the server's own network."""
 
 import asyncio
 import socket
@@ -25,7 +25,7 @@ Address = IPv4Address | IPv6Address
 
 
 class Refusal(Exception):
-    """Why an image cannot be had. Its text follows "Image N: " in the error."""
+    """Why a file cannot be had. Its text follows the file's name in the error."""
 
 
 def is_public(address: Address) -> bool:

@@ -1,20 +1,23 @@
 """How large the model sees a picture: the settings that say so, and which of them wins."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
 from chiasm.core.errors import invalid
 from chiasm.core.generation import ImageLimits
 from chiasm.core.limits import MAX_TILES
+from chiasm.core.media.limits import MAX_FPS, MAX_FRAMES
 from chiasm_gateway.validation import Fields, FrozenFields
 
 MaxTiles = Annotated[int, Field(ge=1, le=MAX_TILES)]
 Pixels = Annotated[int, Field(ge=1, lt=2**32)]
+Fps = Annotated[float, Field(gt=0, le=MAX_FPS)]
+MaxFrames = Annotated[int, Field(ge=1, le=MAX_FRAMES)]
 Detail = Literal["auto", "low", "medium", "high", "original"]
 
+FRAME_SETTINGS = frozenset({"fps", "max_frames"})
 # 0 is the checkpoint's own limit.
 _DETAILS = {
     "low": {"max_tiles": 6, "max_pixels": 512 * 512},
@@ -25,22 +28,12 @@ _DETAILS = {
 
 
 class SizeSetting(NamedTuple):
-    """One field of a request that bears on a picture's size."""
+    """One field of a request that bears on a picture's size, or on a video's frames."""
 
     # As the client wrote it, to report it if it does not apply to the model.
     field: str
-    # Values by the field of `ImageLimits` that they set.
-    limits: dict[str, int]
-
-
-@dataclass(frozen=True)
-class ImagePart:
-    """A picture in a message."""
-
-    # The file, or a URL or path that leads to it.
-    source: str | bytes
-    # In order of precedence.
-    sizing: Sequence[SizeSetting] = ()
+    # Values by the field of `ImageLimits`, or of FRAME_SETTINGS, that they set.
+    limits: dict[str, Any]
 
 
 class PixelRange(FrozenFields):
@@ -63,6 +56,8 @@ class ProcessorOptions(FrozenFields):
     min_pixels: Pixels | None = None
     max_pixels: Pixels | None = None
     size: PixelRange = PixelRange()
+    fps: Fps | None = Field(default=None, description="For each video.")
+    max_frames: MaxFrames | None = Field(default=None, description="For each video.")
 
     def sizing(self) -> list[SizeSetting]:
         settings = []
@@ -79,6 +74,8 @@ class ProcessorOptions(FrozenFields):
             ("max_pixels", "max_pixels", self.max_pixels),
             ("size.shortest_edge", "min_pixels", self.size.shortest_edge),
             ("size.longest_edge", "max_pixels", self.size.longest_edge),
+            ("fps", "fps", self.fps),
+            ("max_frames", "max_frames", self.max_frames),
         ]:
             if value:
                 settings.append(SizeSetting(f"mm_processor_kwargs.{name}", {limit: value}))
@@ -113,9 +110,13 @@ def detail_sizing(field: str, detail: Detail) -> list[SizeSetting]:
 
 
 def inapplicable(settings: Iterable[SizeSetting], applicable: frozenset[str]) -> list[str]:
-    """The fields that a model cannot honour. `applicable` has the limits that its tiler reads."""
+    """The fields that a model cannot honour. `applicable` has the settings that it reads."""
     known = applicable | {"tiled"} if "max_tiles" in applicable else applicable
     return [setting.field for setting in settings if known.isdisjoint(setting.limits)]
+
+
+def first_value(settings: Iterable[SizeSetting], name: str) -> Any:
+    return next((setting.limits[name] for setting in settings if name in setting.limits), None)
 
 
 def resolve(settings: Iterable[SizeSetting], applicable: frozenset[str]) -> ImageLimits:
@@ -123,7 +124,7 @@ def resolve(settings: Iterable[SizeSetting], applicable: frozenset[str]) -> Imag
     limits: dict[str, int] = {}
     fields: dict[str, str] = {}
     for setting in settings:
-        for limit in (applicable & setting.limits.keys()) - limits.keys():
+        for limit in (applicable & setting.limits.keys()) - limits.keys() - FRAME_SETTINGS:
             limits[limit], fields[limit] = setting.limits[limit], setting.field
     resolved = ImageLimits(**limits)
     if resolved.min_pixels > resolved.max_pixels > 0:

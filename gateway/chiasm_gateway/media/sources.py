@@ -1,10 +1,11 @@
-"""Gets the bytes of a request's images: from base64, from files, or by downloading them."""
+"""Gets the bytes of a request's files: from base64, from disk, or by downloading them."""
 
 import asyncio
 import binascii
 import os
 import re
 import stat
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -15,6 +16,7 @@ from chiasm.core.limits import MAX_REQUEST_BYTES
 from chiasm.options import GatewayOptions
 from chiasm.options.gateway import listed
 from chiasm_gateway.media.downloads import Downloader, Refusal
+from chiasm_gateway.media.parts import MediaPart
 from chiasm_gateway.memory import Account
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -37,12 +39,14 @@ class SourcePolicy:
                 raise FatalError(f"{folder} (--allowed-image-folders) is not a folder.")
 
 
-class ImageFiles:
-    """One request's image files. Making it decodes base64 and reads files, so use a thread."""
+class MediaFiles:
+    """One request's files. Making it decodes base64 and reads files, so use a thread."""
 
-    def __init__(self, policy: SourcePolicy, sources: list[str | bytes], account: Account) -> None:
+    def __init__(self, policy: SourcePolicy, parts: Sequence[MediaPart], account: Account) -> None:
+        sources = [part.source for part in parts]
+        self.labels = [part.label(number) for number, part in enumerate(parts, 1)]
         self.data = [b""] * len(sources)
-        # The URLs that `download` has yet to fetch, by the image's index.
+        # The URLs that `download` has yet to fetch, by the file's index.
         self.urls: dict[int, str] = {}
         self._policy = policy
         self._account = account
@@ -53,7 +57,7 @@ class ImageFiles:
                     source if isinstance(source, bytes) else self._read(index, source)
                 )
             except Refusal as refusal:
-                raise _error(index, str(refusal)) from None
+                raise self._error(index, str(refusal)) from None
             self._count(len(self.data[index]))
 
     async def download(self) -> None:
@@ -66,14 +70,14 @@ class ImageFiles:
                 async with asyncio.timeout_at(deadline), slots:
                     self.data[index] = await self._policy.downloader.get(url, self._count)
             except Refusal as refusal:
-                raise _error(index, str(refusal)) from None
+                raise self._error(index, str(refusal)) from None
             except TimeoutError:
                 message = f"its download took over {timeout_s:g} s (--image-url-timeout)."
-                raise _error(index, message) from None
+                raise self._error(index, message) from None
             except ChiasmError as error:
                 if error.code == Code.OVERLOADED:
                     raise
-                raise _error(index, f"its download is too large. {error}") from None
+                raise self._error(index, f"its download is too large. {error}") from None
 
         try:
             async with asyncio.TaskGroup() as downloads:
@@ -82,10 +86,13 @@ class ImageFiles:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
+    def _error(self, index: int, message: str) -> ChiasmError:
+        return ChiasmError(Code.INVALID_IMAGE, message, "messages").about(self.labels[index].name)
+
     def _count(self, size: int) -> None:
         self._room_bytes -= size
         if self._room_bytes < 0:
-            message = f"A request's images may have {MAX_REQUEST_BYTES} bytes together."
+            message = f"A request's files may have {MAX_REQUEST_BYTES} bytes together."
             raise ChiasmError(Code.REQUEST_TOO_LARGE, message, "messages")
         self._account.charge(size)
 
@@ -99,7 +106,7 @@ class ImageFiles:
             return _from_base64(unquote(payload) if "%" in payload else payload)
         if scheme in ("http", "https"):
             if not self._policy.downloads:
-                raise Refusal("this server downloads no images. Send the file's bytes in base64.")
+                raise Refusal("this server downloads no files. Send the file's bytes in base64.")
             self.urls[index] = url
             return b""
         if scheme == "file":
@@ -144,7 +151,3 @@ def _from_base64(payload: str) -> bytes:
         return pybase64.b64decode(clean + b"=" * (-len(clean) % 4), validate=True)
     except (binascii.Error, UnicodeError):
         raise Refusal("it is not valid base64.") from None
-
-
-def _error(index: int, message: str) -> ChiasmError:
-    return ChiasmError(Code.INVALID_IMAGE, message, "messages").about_image(index)

@@ -1,13 +1,13 @@
 """What a prompt and its grammar are made from, in no protocol's shape."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from chiasm.core.errors import invalid
-from chiasm_gateway.media.sizing import ImagePart
+from chiasm_gateway.media.parts import MediaPart
 from chiasm_gateway.validation import Fields, Json
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -94,13 +94,13 @@ class Message:
     """One turn of a conversation."""
 
     role: Role
-    content: str | Sequence[str | ImagePart]
+    content: str | Sequence[str | MediaPart]
     reasoning: str | None = None
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
 
     @property
-    def parts(self) -> Sequence[str | ImagePart]:
+    def parts(self) -> Sequence[str | MediaPart]:
         return [self.content] if isinstance(self.content, str) else self.content
 
 
@@ -127,6 +127,19 @@ class Conversation:
     reasoning_effort: Effort | None = None
     # The client's own variables for the template.
     variables: Json = field(default_factory=dict)
+
+    def without_files(self) -> "Conversation":
+        """A copy that renders the same, and keeps no file or URL in memory."""
+        messages = [
+            message
+            if isinstance(message.content, str)
+            else replace(
+                message,
+                content=[p if isinstance(p, str) else replace(p, source="") for p in message.parts],
+            )
+            for message in self.messages
+        ]
+        return replace(self, messages=messages)
 
 
 @dataclass(frozen=True)

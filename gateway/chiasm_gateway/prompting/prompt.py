@@ -3,11 +3,12 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from chiasm.core import images
-from chiasm.core.errors import ChiasmError, context_exceeded, invalid
+from chiasm.core.errors import context_exceeded, invalid
 from chiasm.core.generation import Image, Span
 from chiasm.models import ModelSpec, TilePlan
+from chiasm.models.media import PlannedFile
 from chiasm.models.tokenizer import Tokenizer
+from chiasm_gateway.media.parts import Label
 from chiasm_gateway.prompting.control_tokens import ControlTokens
 from chiasm_gateway.prompting.rendering import RenderedPrompt
 
@@ -37,16 +38,20 @@ class Prompt:
     plans: list[TilePlan] = field(default_factory=list)
     # The lengths after which later prompts are likely to differ from this one.
     cache_points: list[int] = field(default_factory=list)
+    # The file that each image comes from. A document or a video gives several images.
+    labels: list[Label] = field(default_factory=list)
 
     @property
     def image_tokens(self) -> int:
         return sum(span.length for span in self.spans)
 
     def truncated(self, most_tokens: int) -> "Prompt":
-        """Its last tokens. A picture that does not fit whole is left out whole."""
+        """Its last tokens. A picture, page or video that does not fit whole is left out whole."""
         if (start := len(self.ids) - most_tokens) <= 0:
             return self
         dropped = max((s.image + 1 for s in self.spans if s.position < start), default=0)
+        while 0 < dropped < len(self.images) and self._continues_video(dropped):
+            dropped += 1
         start = max([start, *(s.position + s.length for s in self.spans if s.image < dropped)])
         if start == len(self.ids):
             message = "truncate_prompt_tokens leaves nothing, since a picture is never cut."
@@ -57,7 +62,13 @@ class Prompt:
             if s.image >= dropped
         ]
         points = [point - start for point in self.cache_points if point > start]
-        return Prompt(self.ids[start:], self.images[dropped:], spans, self.plans[dropped:], points)
+        kept = slice(dropped, None)
+        ids = self.ids[start:]
+        return Prompt(ids, self.images[kept], spans, self.plans[kept], points, self.labels[kept])
+
+    def _continues_video(self, index: int) -> bool:
+        excerpt = self.images[index].excerpt
+        return bool(excerpt and excerpt.times_s) and self.labels[index] == self.labels[index - 1]
 
 
 class PromptEncoder:
@@ -75,11 +86,19 @@ class PromptEncoder:
         self._controls = controls
         self._end_ids = frozenset(end_ids)
 
-    def encode(self, rendered: RenderedPrompt, pictures: list[Image]) -> Prompt:
-        plans = [self._plan(index, picture) for index, picture in enumerate(pictures)]
-        text, row_ranges = self._lay_out(rendered.text, plans)
+    def encode(
+        self, rendered: RenderedPrompt, files: Sequence[PlannedFile], labels: Sequence[Label]
+    ) -> Prompt:
+        text, row_ranges = self._lay_out(rendered.text, files)
         ids, spans = self._expand(self._controls.encode(text), row_ranges)
-        return Prompt(ids, pictures, spans, plans, self._cache_points(ids, rendered))
+        return Prompt(
+            ids,
+            [image for file in files for image in file.images],
+            spans,
+            [plan for file in files for plan in file.plans],
+            self._cache_points(ids, rendered),
+            [label for file, label in zip(files, labels, strict=True) for _ in file.images],
+        )
 
     def encode_raw(self, text: str, *, add_prefix: bool = True) -> list[int]:
         """For text without a template, in which the client writes the control tokens itself."""
@@ -120,30 +139,24 @@ class PromptEncoder:
         )
         return sorted({end for end in ends if 0 < end < len(ids)})
 
-    def _plan(self, index: int, picture: Image) -> TilePlan:
-        if self._spec.vision is None:
-            raise invalid("This model reads text only, and the request has an image.", "messages")
-        try:
-            return self._spec.vision.tiler.plan(*images.upright_size(picture.data), picture.limits)
-        except ChiasmError as error:
-            raise error.about_image(index) from None
-
-    def _lay_out(self, text: str, plans: list[TilePlan]) -> tuple[str, list[_RowRange]]:
+    def _lay_out(self, text: str, files: Sequence[PlannedFile]) -> tuple[str, list[_RowRange]]:
         """Returns the text with one placeholder for each span, and each span's feature rows."""
-        if not (plans and self._spec.vision):
+        if not files:
             return text, []
         first, *following = text.split(self._spec.placeholder)
-        if len(following) != len(plans):
+        if len(following) != (slots := sum(len(file.slots) for file in files)):
             raise invalid(
-                f"The model's chat template placed {len(following)} of the {len(plans)} images. "
+                f"The model's chat template placed {len(following)} of the {slots} images. "
                 "Put images in user messages.",
                 "messages",
             )
-        pieces, row_ranges = [first], []
-        for index, (plan, after) in enumerate(zip(plans, following, strict=True)):
-            layout, lengths = self._spec.vision.tiler.layout(plan)
-            pieces += [layout, after]
-            row_ranges += [(index, sum(lengths[:n]), length) for n, length in enumerate(lengths)]
+        pieces, row_ranges, texts_after, first_image = [first], [], iter(following), 0
+        for file in files:
+            for slot in file.slots:
+                pieces[-1] = pieces[-1].removesuffix(slot.absorbs[0])
+                pieces += [slot.text, next(texts_after).removeprefix(slot.absorbs[1])]
+                row_ranges += [(first_image + n, start, rows) for n, start, rows in slot.spans]
+            first_image += len(file.images)
         return "".join(pieces), row_ranges
 
     def _expand(self, short: list[int], ranges: list[_RowRange]) -> tuple[list[int], list[Span]]:

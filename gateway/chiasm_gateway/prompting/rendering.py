@@ -1,15 +1,16 @@
 """From a conversation to the text of its prompt."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from chiasm.core.errors import ChiasmError, Code, invalid
 from chiasm.core.limits import MAX_TEXT_CHARACTERS
 from chiasm.models import ModelSpec
-from chiasm_gateway.media.sizing import ImagePart
+from chiasm_gateway.media.parts import MediaPart
 from chiasm_gateway.prompting import syntax
 from chiasm_gateway.prompting.control_tokens import ControlTokens
 from chiasm_gateway.prompting.conversation import Conversation, Message
@@ -28,11 +29,11 @@ _CONTINUE_HERE = "\ud801"
 
 @dataclass(frozen=True)
 class RenderedPrompt:
-    """A prompt as text, with one placeholder for each image."""
+    """A prompt as text, with one placeholder for each picture, page and video."""
 
     text: str
     # In the order of their placeholders.
-    images: Sequence[ImagePart] = ()
+    files: Sequence[MediaPart] = ()
     thinking: syntax.Thinking = "none"
     # Whether its first turn is one that other requests are likely to share.
     has_system_turn: bool = False
@@ -51,11 +52,15 @@ class Renderer:
         self.template = template
         self._controls = controls
         self._reads_images = spec.vision is not None
+        # A template may number videos apart from pictures. Its text for one is then replaced by a
+        # picture's, which is safe only if no client can type that text.
+        self._shows_videos = controls.escape(template.video_text) != template.video_text
         self._tag = _PHI3_TAG if spec.template == "phi3-vision" else _TAG
         self._default_variables = default_variables or {}
         self._check_variables(self._default_variables)
 
-    def render(self, conversation: Conversation) -> RenderedPrompt:
+    def render(self, conversation: Conversation, slots: Iterable[int] = ()) -> RenderedPrompt:
+        """`slots` has each file's count of placeholders, in the prompt's order; by default, 1."""
         messages = conversation.messages
         tools = [] if conversation.tool_choice.mode == "none" else conversation.tools
         if (tools or any(m.tool_calls for m in messages)) and not self.template.tool_syntax:
@@ -65,8 +70,9 @@ class Renderer:
             part for m in messages for part in [*m.parts, m.reasoning] if isinstance(part, str)
         )
         check_length(texts, "messages")
-        images: list[ImagePart] = []
-        turns = [self._for_template(message, images) for message in messages]
+        images: list[MediaPart] = []
+        counts = itertools.chain(slots, itertools.repeat(1))
+        turns = [self._for_template(message, images, counts) for message in messages]
         if conversation.ending == "continue":
             _mark_end(turns[-1])
         text = self.template.render(
@@ -75,6 +81,8 @@ class Renderer:
             add_generation_prompt=conversation.ending == "new turn",
             **self._variables(conversation),
         )
+        if self._shows_videos and any(part.selection.video for part in images):
+            text = text.replace(self.template.video_text, self.template.image_text)
         if conversation.ending == "continue":
             text = _cut_at_mark(text)
         check_length([text], "messages")
@@ -106,28 +114,32 @@ class Renderer:
         if taken := variables.keys() & {*_OWN_VARIABLES, *self.template.tokens}:
             raise invalid(f"The variable {min(taken)} cannot be set.", "chat_template_kwargs")
 
-    def _for_template(self, message: Message, images: list[ImagePart]) -> Json:
-        """Appends the message's pictures to `images`, in the order in which the prompt has them."""
+    def _for_template(
+        self, message: Message, images: list[MediaPart], counts: Iterator[int]
+    ) -> Json:
+        """Appends the message's files to `images`, in the order in which the prompt has them."""
         escape = self._controls.escape
         texts = [part for part in message.parts if isinstance(part, str)]
-        own_images = [part for part in message.parts if isinstance(part, ImagePart)]
+        own_images = [part for part in message.parts if isinstance(part, MediaPart)]
         content: str | list[Json]
         if placed := self._placing_tag(message, texts, len(own_images)):
             image_text = self.template.image_text
-            content = [
-                {"type": "text", "text": image_text.join(map(escape, placed.split(text)))}
-                for text in texts
-            ]
+            content = []
+            for text in texts:
+                first, *following = map(escape, placed.split(text))
+                rest = "".join(image_text * next(counts) + after for after in following)
+                content.append({"type": "text", "text": first + rest})
             own_images = _in_order_of_tags(own_images, placed.findall("\n".join(texts)))
         elif isinstance(message.content, str) or not message.content:
             content = escape("".join(texts))
         else:
-            content = [
-                {"type": "text", "text": escape(part)}
-                if isinstance(part, str)
-                else {"type": "image"}
-                for part in message.content
-            ]
+            content = []
+            for part in message.content:
+                if isinstance(part, str):
+                    content.append({"type": "text", "text": escape(part)})
+                else:
+                    is_video = part.selection.video and self._shows_videos
+                    content += [{"type": "video" if is_video else "image"}] * next(counts)
         images += own_images
         extras = self._controls.escape_json(_extras(message))
         return {"role": message.role, "content": content, **extras}
@@ -154,7 +166,7 @@ def check_length(texts: Iterable[str], param: str) -> None:
         raise ChiasmError(Code.REQUEST_TOO_LARGE, message, param)
 
 
-def _in_order_of_tags(images: list[ImagePart], tags: list[str]) -> list[ImagePart]:
+def _in_order_of_tags(images: list[MediaPart], tags: list[str]) -> list[MediaPart]:
     """Phi-3-vision's tags are numbered, and the lowest number means the first picture."""
     numbers = [int(re.sub("[^0-9]", "", tag) or 0) for tag in tags]
     if len(set(numbers)) < len(numbers):

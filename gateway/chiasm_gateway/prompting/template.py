@@ -75,7 +75,7 @@ class ChatTemplate:
         return ChatTemplate(own, tokens, spec.placeholder)
 
     def render(self, messages: list[Json], **variables: Any) -> str:
-        """Each message's content is a string, or a list of text and image parts."""
+        """Each message's content is a string, or a list of text, image and video parts."""
         return self._render([self._in_readable_form(message) for message in messages], variables)
 
     @functools.cached_property
@@ -100,9 +100,17 @@ class ChatTemplate:
     @functools.cached_property
     def image_text(self) -> str:
         """What it writes for an image: the placeholder, and any tags around it."""
-        parts = [_text_part("Before"), {"type": "image"}, _text_part("After")]
-        between = self._try(parts).partition("Before")[2].rpartition("After")[0].strip()
-        return between if between.count(self._placeholder) == 1 else self._placeholder
+        text = self._text_of_part("image")
+        return text if text.count(self._placeholder) == 1 else self._placeholder
+
+    @functools.cached_property
+    def video_text(self) -> str:
+        """What it writes for a video, if anything."""
+        return self._text_of_part("video")
+
+    def _text_of_part(self, kind: str) -> str:
+        parts = [_text_part("Before"), {"type": kind}, _text_part("After")]
+        return self._try(parts).partition("Before")[2].rpartition("After")[0].strip()
 
     def nearest_effort(self, effort: Effort) -> Effort:
         """The nearest `reasoning_effort` that it accepts; of two as near, the greater."""

@@ -22,14 +22,14 @@ def post(gateway, path="/v1/chat/completions", **body):
 def test_unknown_fields_are_named_in_a_header(scripted, stream):
     scripted.llm.say("Hi")
     messages = [user(image_part(picture(0), detial="low")) | {"weight": 1, "audio": None}] * 2
-    extra = {"mm_processor_kwargs": {"fps": 2}, "chat_template_kwargs": {"thinking": False}}
+    extra = {"mm_processor_kwargs": {"fsp": 2}, "chat_template_kwargs": {"thinking": False}}
     response = post(scripted, messages=messages, stream=stream, temprature=0, top_a=None, **extra)
     assert response.status_code == 200
     assert set(response.headers[HEADER].split(", ")) == {
         "temprature",
         "messages[].weight",
         "messages[].content[].image_url.detial",
-        "mm_processor_kwargs.fps",
+        "mm_processor_kwargs.fsp",
         "chat_template_kwargs.thinking",
     }
     assert HEADER not in post(scripted, messages=HI, stream=stream, best_of=1).headers
@@ -50,7 +50,6 @@ def test_the_log_warns_once_with_the_nearest_name_and_within_a_bound(tiny, caplo
     "fields, param",
     [
         ({"messages": [user({"type": "input_audio"})]}, "messages[0].content[0].type"),
-        ({"messages": [user({"type": "file"})]}, "messages[0].content[0].type"),
         ({"messages": [{"role": "function", "content": "a"}]}, "messages[0].role"),
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
         ({"tool_choice": {"type": "custom", "custom": {"name": "f"}}}, "tool_choice.type"),

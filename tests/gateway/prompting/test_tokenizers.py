@@ -10,11 +10,12 @@ import transformers
 from tokenizers import Tokenizer, pre_tokenizers
 
 from chiasm.core.errors import FatalError
-from chiasm.core.generation import Image
+from chiasm.core.generation import ImageLimits
 from chiasm.models import describe
 from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.media import MediaPlanner
 from chiasm.models.tokenizer import load_tokenizer
-from chiasm_gateway.media.sizing import ImagePart
+from chiasm_gateway.media.parts import MediaPart
 from chiasm_gateway.prompting.control_tokens import ControlTokens
 from chiasm_gateway.prompting.conversation import Conversation, Message
 from chiasm_gateway.prompting.prompt import PromptEncoder
@@ -24,7 +25,7 @@ from tests.support import configs, published, vocabularies
 from tests.support.families import INTERNVL2
 from tests.support.pictures import file_of, picture
 
-PICTURE = ImagePart(file_of(picture(0)))
+PICTURE = MediaPart(file_of(picture(0)))
 IMAGE = f"<img>{'<IMG_CONTEXT>' * 256}</img>"
 FIRST, ANSWER = "What's in these  2 pictures?\n", "一只猫 🐈，and a dog."
 SECOND = " 请框出<ref>the cat</ref>, naïve 12345!"
@@ -51,8 +52,10 @@ def prompt_of(folder, messages):
     controls = ControlTokens(tokenizer := tokenizer_of(folder))
     renderer = Renderer(spec, ChatTemplate.of(checkpoint, spec, None), controls)
     rendered = renderer.render(Conversation(messages))
-    pictures = [Image(part.source) for part in rendered.images]
-    return PromptEncoder(spec, tokenizer, controls, []).encode(rendered, pictures)
+    planner = MediaPlanner(spec.vision, workers=None)
+    files = [planner.plan(part.source, ImageLimits(), part.selection) for part in rendered.files]
+    labels = [part.label(number) for number, part in enumerate(rendered.files, 1)]
+    return PromptEncoder(spec, tokenizer, controls, []).encode(rendered, files, labels)
 
 
 @functools.cache
@@ -283,7 +286,7 @@ def test_templates_that_cannot_be_used(tmp_path):
 def test_phi3_visions_numbered_tags_place_its_pictures(tmp_path):
     vocabularies.phi3_json(tmp_path)
     published.write_json(tmp_path / "config.json", configs.published("Phi-3-vision-128k-instruct"))
-    other = ImagePart(file_of(picture(1, 90, 30)))
+    other = MediaPart(file_of(picture(1, 90, 30)))
     tagged = Message("user", ["<|image_2|>\n<|image_1|>\nHi", PICTURE, other])
     expected = prompt_of(tmp_path, [Message("user", [other, PICTURE, "Hi"])])
     assert prompt_of(tmp_path, [tagged]) == expected

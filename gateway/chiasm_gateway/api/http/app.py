@@ -36,7 +36,7 @@ _GENERATES = "Chiasm serves generation only: run such a model on another server.
 _STATELESS = "Chiasm stores nothing: send the whole conversation with each request."
 # Routes of other servers, by the beginning of their paths, with what to use in their place.
 _NOT_SERVED = {
-    "/v1/files": f"Send each picture in its request, as a data: URL. {_BATCH}",
+    "/v1/files": f"Send each file in its request, as a data: URL. {_BATCH}",
     "/v1/batches": _BATCH,
     "/v1/messages/batches": _BATCH,
     "/v1/responses/": _STATELESS,
@@ -69,24 +69,26 @@ def create_app(gateway: Gateway, health: Health) -> FastAPI:
 
     def model(name: str) -> Json:
         limit = gateway.llm.limits().max_model_len
-        replicas = gateway.llm.replicas.up()
+        replicas, first = gateway.llm.replicas.up(), gateway.model.names[0]
         return {
             "id": name,
             "object": "model",
             "created": started,
             "owned_by": "chiasm",
+            "root": gateway.model.adapters.get(gateway.model.adapter_for(name), first),
+            "parent": None if name in gateway.model.names else first,
             "max_model_len": limit,
             "kernel_fallbacks": {k: v for _, i in replicas for k, v in i.kernel_fallbacks.items()},
         }
 
     @app.get("/v1/models")
     async def models() -> Response:
-        """The model under each of its names. max_model_len bounds a prompt and its answer."""
-        return json_response({"object": "list", "data": list(map(model, gateway.model.names))})
+        """The model under each of its names, then its LoRA adapters."""
+        return json_response({"object": "list", "data": list(map(model, gateway.model.all_names))})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        """The model, if it has this name."""
+        """The model or adapter of this name. max_model_len bounds a prompt and its answer."""
         return json_response(model(gateway.model.name_for(name)))
 
     @app.get("/health")

@@ -22,7 +22,7 @@ class ChatRequest(CompletionRequest, ChatInput):
     """The body of a chat completion."""
 
     max_completion_tokens: int | None = Field(
-        default=None, ge=1, description="Outranks max_tokens."
+        default=None, ge=0, description="Outranks max_tokens."
     )
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
@@ -40,20 +40,22 @@ class ChatCompletions(CompletionDialect):
         self._note(body)
         if body.top_logprobs and not body.logprobs:
             raise invalid("top_logprobs needs logprobs to be true.", "top_logprobs")
-        if body.max_completion_tokens:
+        if body.max_completion_tokens is not None:
             body.max_tokens = body.max_completion_tokens
         return Request(
             body.conversation(data),
             body,
             model=body.model,
             top_logprobs=body.top_logprobs if body.logprobs else None,
+            logprob_token_ids=body.logprob_token_ids,
+            prompt_logprobs=body.prompt_logprobs,
             output_format=body.output_format(),
             sizing=body.request_sizing(),
             unknown_fields=body.unknown_fields(),
         )
 
     def _opening(self) -> Json:
-        return {"prompt_token_ids": self.job.prompts[0].ids} if self._wants_ids else {}
+        return self._about_prompt(0)
 
     def _content(self, delta: Delta, first: bool) -> Json:
         message: Json = {"content": delta.text}
@@ -79,10 +81,13 @@ class ChatCompletions(CompletionDialect):
 
     def _entry(self, token_id: int, found: Logprobs) -> bytes:
         tokenizer, wants_ids = self.model.tokenizer, self._wants_ids
-        numbers = json_items([found.logprob, *found.top_logprobs]).split(b",")
+        ids, logprobs = [token_id, *found.top_ids], [found.logprob, *found.top_logprobs]
+        if self.job.sampling.logprob_token_ids and token_id not in found.top_ids:
+            ids, logprobs = [token_id, *ids], [found.logprob, *logprobs]  # vLLM lists it too
+        numbers = json_items(logprobs).split(b",")
         chosen, *others = (
             _entry_start(tokenizer, i, wants_ids) + number
-            for i, number in zip([token_id, *found.top_ids], numbers, strict=True)
+            for i, number in zip(ids, numbers, strict=True)
         )
         return b'%b,"top_logprobs":[%b]}' % (chosen, b",".join(other + b"}" for other in others))
 

@@ -2,15 +2,15 @@
 
 import codecs
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
-from chiasm.core.errors import invalid
 from chiasm.core.generation import Logprobs
-from chiasm_gateway.api.openai.replies import CompletionDialect, json_items
+from chiasm_gateway.api.openai.replies import CompletionDialect, JsonList, json_items
 from chiasm_gateway.api.openai.schema import CompletionRequest, checked_body
-from chiasm_gateway.generation.job import Delta, Job
+from chiasm_gateway.generation.job import Delta, Job, PromptScore
 from chiasm_gateway.generation.request import Request, TopLogprobs
 from chiasm_gateway.validation import Json
 
@@ -37,9 +37,11 @@ class TextRequest(CompletionRequest):
         list[str | list[int]],
         PlainValidator(_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
     ]
-    max_tokens: int = Field(default=_DEFAULT_MAX_TOKENS, ge=1)
+    max_tokens: int = Field(
+        default=_DEFAULT_MAX_TOKENS, ge=0, description="0 only reads the prompt."
+    )
     logprobs: TopLogprobs | None = None
-    echo: bool = Field(default=False, description="Begin the text with the prompt.")
+    echo: bool = Field(default=False, description="Begin the text and logprobs with the prompt.")
     add_special_tokens: bool = Field(
         default=True, description="Begin with the tokenizer's BOS, if any."
     )
@@ -54,8 +56,7 @@ class TextCompletions(CompletionDialect):
     def parse(self, data: Json) -> Request:
         body = checked_body(TextRequest, data)
         self._note(body)
-        if body.echo and body.logprobs is not None:
-            raise invalid("echo with logprobs is not supported: a prompt has none.", "echo")
+        scored = [body.prompt_logprobs, body.logprobs if body.echo else None]
         self._echoed = body.prompt if body.echo else []
         return Request(
             body.prompt,
@@ -63,6 +64,8 @@ class TextCompletions(CompletionDialect):
             model=body.model,
             default_max_tokens=_DEFAULT_MAX_TOKENS,
             top_logprobs=body.logprobs,
+            logprob_token_ids=body.logprob_token_ids,
+            prompt_logprobs=max((count for count in scored if count is not None), default=None),
             output_format=body.output_format(),
             add_special_tokens=body.add_special_tokens,
             unknown_fields=body.unknown_fields(),
@@ -70,7 +73,11 @@ class TextCompletions(CompletionDialect):
 
     def begin(self, job: Job) -> None:
         super().begin(job)
-        self._offsets: dict[int, _TextOffset] = defaultdict(_TextOffset)
+        self._offsets: dict[int, _TextOffset] = {}
+        self._echo_offsets: dict[int, _TextOffset] = {}
+        self._echo_logprobs: dict[int, dict[str, JsonList]] = defaultdict(
+            lambda: defaultdict(JsonList)
+        )
         self._echoes = [
             p if isinstance(p, str) else self.model.tokenizer.decode(p) for p in self._echoed
         ]
@@ -80,38 +87,67 @@ class TextCompletions(CompletionDialect):
     def _content(self, delta: Delta, first: bool) -> Json:
         choice: Json = {"text": delta.text}
         number = delta.index // self.job.n
-        if first and self._wants_ids:
-            choice["prompt_token_ids"] = self.job.prompts[number].ids
+        if first:
+            choice |= self._about_prompt(number)
         if first and self._echoes:
             choice["text"] = self._echoes[number] + delta.text
         return choice
 
+    def _keep_scores(self, number: int, scores: Sequence[PromptScore]) -> None:
+        super()._keep_scores(number, scores)
+        if not self._echoes or (alternatives := self.job.sampling.top_logprobs) is None:
+            return
+        if number not in self._echo_offsets:
+            # The tokens may begin with a BOS or a space that the text lacks, or be only its end.
+            spelled = b"".join(map(self.model.tokenizer.bytes_of, self.job.prompts[number].ids))
+            start = len(self._echoes[number]) - len(spelled.decode(errors="replace"))
+            self._echo_offsets[number] = _TextOffset(start)
+        lists = self._lists(scores, self._echo_offsets[number], frozenset(), alternatives)
+        for name, items in lists.items():
+            self._echo_logprobs[number][name].extend(items)
+            self.kept_bytes += len(items)
+
     def _logprobs(self, delta: Delta) -> dict[str, bytes]:
-        bytes_of, offset = self.model.tokenizer.bytes_of, self._offsets[delta.index]
-        found = [(token.id, token.logprobs) for token in delta.tokens if token.logprobs]
-        shown = [b"" if i in self.job.hidden_ids else bytes_of(i) for i, _ in found]
+        number, first = delta.index // self.job.n, delta.index not in self._offsets
+        if first:
+            self._offsets[delta.index] = _TextOffset(
+                len(self._echoes[number]) if self._echoes else 0
+            )
+        found = [(token.id, token.logprobs) for token in delta.tokens]
+        lists = self._lists(found, self._offsets[delta.index], self.job.hidden_ids, None)
+        if first and self._echoes:
+            for name, echoed in self._echo_logprobs[number].items():
+                lists[name] = b",".join(filter(None, [echoed.items(), lists[name]]))
+        return lists
+
+    def _lists(
+        self,
+        found: Sequence[tuple[int, Logprobs | None]],
+        offset: "_TextOffset",
+        hidden_ids: frozenset[int],
+        alternatives: int | None,
+    ) -> dict[str, bytes]:
+        bytes_of = self.model.tokenizer.bytes_of
+        shown = [b"" if i in hidden_ids else bytes_of(i) for i, _ in found]
         return {
             "tokens": json_items([self._spelling(token_id) for token_id, _ in found]),
-            "token_logprobs": json_items([logprobs.logprob for _, logprobs in found]),
-            "top_logprobs": json_items([self._alternatives(*entry) for entry in found]),
+            "token_logprobs": json_items([logprobs and logprobs.logprob for _, logprobs in found]),
+            "top_logprobs": json_items([p and self._top(i, p, alternatives) for i, p in found]),
             "text_offset": json_items([offset.advance(data) for data in shown]),
         }
 
-    def _alternatives(self, token_id: int, found: Logprobs) -> object:
-        # Bytes that are not a character all spell alike, and the likeliest must be the one to stay.
-        top = zip(map(self._spelling, found.top_ids[::-1]), found.top_logprobs[::-1], strict=True)
-        return dict(top) | {self._spelling(token_id): found.logprob}
-
-    def _spelling(self, token_id: int) -> str:
-        return self.model.tokenizer.bytes_of(token_id).decode(errors="replace")
+    def _top(self, token_id: int, found: Logprobs, alternatives: int | None) -> object:
+        """Bytes that are not a character all spell alike. Of those, the likeliest is reported."""
+        pairs = [*zip(found.top_logprobs, found.top_ids, strict=True)][:alternatives]
+        return {self._spelling(i): p for p, i in sorted([*pairs, (found.logprob, token_id)])}
 
 
 class _TextOffset:
     """The place in an answer's text. Tokens that share a character all have that one's offset."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: int) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._characters = 0
+        self._characters = start
 
     def advance(self, data: bytes) -> int:
         """Returns the offset of the token that has these bytes."""
@@ -119,4 +155,4 @@ class _TextOffset:
             self._characters += len(self._decoder.decode(b"", True))
         offset = self._characters
         self._characters += len(self._decoder.decode(data))
-        return offset
+        return max(0, offset)

@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from chiasm.core.errors import invalid
 from chiasm_gateway.api.openai.schema import Tagged
+from chiasm_gateway.media.parts import FileOptions, MediaPart
 from chiasm_gateway.media.sizing import (
     Detail,
-    ImagePart,
     ImageSize,
     ProcessorOptions,
     SizeSetting,
@@ -26,37 +27,58 @@ from chiasm_gateway.prompting.conversation import (
 )
 from chiasm_gateway.validation import Fields, Json, or_string, refusing, text_or, without_nulls
 
-_IMAGE_PATH = "messages[].content[].image_url."
+_PART_PATH = "messages[].content[]."
 FunctionType = Annotated[Literal["function"], refusing("custom", instead="Use a function")]
 
 
-class ImageUrl(ImageSize):
-    """A picture."""
+class VideoUrl(FileOptions):
+    """A video."""
 
     url: str = Field(
         description="A base64 data URL, bare base64, an http(s) URL, or an allowed file path."
     )
+
+
+class ImageUrl(VideoUrl):
+    """A picture, or a PDF or TIFF of several pages."""
+
     detail: Detail = Field(default="auto", description="A budget of tiles or pixels.")
 
 
+class File(FileOptions):
+    """A document, or any other file that the model reads."""
+
+    file_data: str | None = Field(default=None, description="Whatever an image's url may be.")
+    filename: str = Field(default="", description="Errors name it. The model is not shown it.")
+    detail: Detail = Field(default="auto", description="A budget of tiles or pixels for each page.")
+
+
 class Part(Tagged, ImageSize):
-    """A text or a picture. Qwen's examples put a picture's limits here, beside its `image_url`."""
+    """A text or a file. Qwen's examples put a picture's limits here, beside its `image_url`."""
 
     type: Annotated[
-        Literal["text", "image_url", "refusal"],
-        refusing("input_audio", "file", "video_url", "audio_url", instead="Send text or image_url"),
+        Literal["text", "image_url", "file", "video_url", "refusal"],
+        refusing("input_audio", "audio_url", instead="Send text, image_url, file or video_url"),
     ]
     text: str | None = None
     refusal: str | None = None
     image_url: Annotated[ImageUrl, or_string(lambda url: {"url": url}, ImageUrl)] | None = None
+    file: File | None = None
+    video_url: Annotated[VideoUrl, or_string(lambda url: {"url": url}, VideoUrl)] | None = None
 
-    def content(self) -> str | ImagePart:
+    def content(self) -> str | MediaPart:
+        if self.type in ("text", "refusal"):
+            return (self.text if self.type == "text" else self.refusal) or ""
+        path, sizing = f"{_PART_PATH}{self.type}.", self.sizing(_PART_PATH)
+        if self.type == "video_url" and (video := self.video_url):
+            return video.media(video.url, "Video", path, fallback=sizing)
         if self.type == "image_url" and (image := self.image_url):
-            sizing = image.sizing(_IMAGE_PATH) + self.sizing("messages[].content[].")
-            return ImagePart(
-                image.url, sizing + detail_sizing(_IMAGE_PATH + "detail", image.detail)
-            )
-        return (self.text if self.type == "text" else self.refusal) or ""
+            sizing += detail_sizing(path + "detail", image.detail)
+            return image.media(image.url, "Image", path, fallback=sizing)
+        if not (file := self.file) or file.file_data is None:
+            raise invalid("A file needs its file_data: Chiasm stores no files.", "messages")
+        sizing += detail_sizing(path + "detail", file.detail)
+        return file.media(file.file_data, "File", path, filename=file.filename, fallback=sizing)
 
 
 class CalledFunction(Fields):

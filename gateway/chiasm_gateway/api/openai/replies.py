@@ -4,6 +4,7 @@ import abc
 import secrets
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -11,7 +12,7 @@ from msgspec import Raw
 
 from chiasm_gateway.api.http.dialect import AnswerDialect, event, to_json
 from chiasm_gateway.api.openai.schema import CompletionRequest
-from chiasm_gateway.generation.job import Delta, Job, Usage
+from chiasm_gateway.generation.job import Delta, Job, PromptScore, Usage
 from chiasm_gateway.generation.tool_calls import CallDelta
 from chiasm_gateway.validation import Json
 
@@ -21,20 +22,37 @@ _BYTES_PER_TOKEN = 160
 _COPIES = 3
 
 
+class JsonList:
+    """A list that is encoded as it grows.
+
+    As objects, log-probabilities would take ten times the memory, and encoding them all at the
+    end would block the event loop for seconds.
+    """
+
+    def __init__(self) -> None:
+        self._data = bytearray(b"[]")
+
+    def extend(self, items: bytes) -> None:
+        """Takes `json_items`."""
+        if items:
+            self._data[-1:] = b"%b%b]" % (b"," if len(self._data) > 2 else b"", items)
+
+    def items(self) -> bytes:
+        return bytes(self._data[1:-1])
+
+    def raw(self) -> Raw:
+        return Raw(self._data)
+
+
 @dataclass
 class _KeptChoice:
-    """An answer that is not streamed, as it grows.
-
-    Its log-probabilities are encoded as they come. As objects they would take ten times the
-    memory, and encoding them all at the end would block the event loop for seconds.
-    """
+    """An answer that is not streamed, as it grows."""
 
     texts: list[str] = field(default_factory=list)
     reasonings: list[str] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     calls: dict[int, list[CallDelta]] = field(default_factory=lambda: defaultdict(list))
-    # JSON lists by name, each with a comma where its closing bracket will be.
-    logprobs: dict[str, bytearray] = field(default_factory=dict)
+    logprobs: dict[str, JsonList] = field(default_factory=lambda: defaultdict(JsonList))
     last: Delta | None = None
 
     def add(self, delta: Delta, logprobs: dict[str, bytes]) -> None:
@@ -44,7 +62,7 @@ class _KeptChoice:
         for call in delta.calls:
             self.calls[call.index].append(call)
         for name, items in logprobs.items():
-            self.logprobs.setdefault(name, bytearray(b"[")).extend(items + b",")
+            self.logprobs[name].extend(items)
         self.last = delta
 
     def joined(self) -> Delta:
@@ -69,6 +87,7 @@ class CompletionDialect(AnswerDialect):
         self.streamed = body.stream
         self._wants_usage = body.stream_options.include_usage
         self._wants_ids = body.return_token_ids
+        self._prompt_alternatives = body.prompt_logprobs
 
     def begin(self, job: Job) -> None:
         super().begin(job)
@@ -83,8 +102,12 @@ class CompletionDialect(AnswerDialect):
         self._wants_logprobs = job.sampling.top_logprobs is not None
         self._started: set[int] = set()
         self._kept: dict[int, _KeptChoice] = defaultdict(_KeptChoice)
+        self._prompt_logprobs: dict[int, JsonList] = defaultdict(JsonList)
 
     def add(self, delta: Delta, usage: Usage) -> bytes:
+        if delta.prompt_scores:
+            self._keep_scores(delta.index // self.job.n, delta.prompt_scores)
+            return b""
         logprobs = self._logprobs(delta) if self._wants_logprobs else {}
         if not self.streamed:
             self._kept[delta.index].add(delta, logprobs)
@@ -117,10 +140,8 @@ class CompletionDialect(AnswerDialect):
         choices = []
         for _, kept in sorted(self._kept.items()):
             choices.append(choice := self._choice(kept.joined(), first=True))
-            for items in kept.logprobs.values():
-                items[-1:] = b"]"
             if kept.logprobs:
-                choice["logprobs"] = {name: Raw(items) for name, items in kept.logprobs.items()}
+                choice["logprobs"] = {name: items.raw() for name, items in kept.logprobs.items()}
             if self._wants_ids:
                 choice["token_ids"] = kept.ids
         self._kept.clear()
@@ -131,6 +152,34 @@ class CompletionDialect(AnswerDialect):
         choice["index"], choice["finish_reason"] = delta.index, delta.finish_reason
         choice["logprobs"] = None
         return choice
+
+    def _keep_scores(self, number: int, scores: Sequence[PromptScore]) -> None:
+        """Keeps the next scores of prompt `number`, until its answers begin."""
+        if self._prompt_alternatives is not None:
+            items = json_items([self._by_id(score, self._prompt_alternatives) for score in scores])
+            self._prompt_logprobs[number].extend(items)
+            self.kept_bytes += _COPIES * self.job.n * len(items)
+
+    def _by_id(self, score: PromptScore, alternatives: int) -> object:
+        """An entry of vLLM's `prompt_logprobs`: the prompt's own token, then the likeliest."""
+        if (found := score.logprobs) is None:
+            return None
+        entries = {score.id: (found.logprob, found.rank)}
+        for rank, token_id in enumerate(found.top_ids[:alternatives], 1):
+            entries[token_id] = found.top_logprobs[rank - 1], rank
+        return {
+            token_id: {"logprob": logprob, "rank": rank, "decoded_token": self._spelling(token_id)}
+            for token_id, (logprob, rank) in entries.items()
+        }
+
+    def _spelling(self, token_id: int) -> str:
+        return self.model.tokenizer.bytes_of(token_id).decode(errors="replace")
+
+    def _about_prompt(self, number: int) -> Json:
+        fields: Json = {"prompt_token_ids": self.job.prompts[number].ids} if self._wants_ids else {}
+        if self._prompt_alternatives is not None:
+            fields["prompt_logprobs"] = self._prompt_logprobs[number].raw()
+        return fields
 
     def _opening(self) -> Json:
         """More fields for the whole reply, or for its first chunk."""
@@ -145,7 +194,7 @@ class CompletionDialect(AnswerDialect):
         """The lists in a choice's `logprobs`, each as `json_items`."""
 
 
-def json_items(values: list[object] | list[float] | list[int] | list[str]) -> bytes:
+def json_items(values: Sequence[object]) -> bytes:
     """A JSON list without its brackets."""
     return to_json(values)[1:-1]
 
@@ -155,7 +204,7 @@ def _usage(usage: Usage) -> Json:
     if plans := usage.image_plans:
         details["image_tokens"] = usage.image_tokens
         details["image_grids"] = [{"columns": p.grid_columns, "rows": p.grid_rows} for p in plans]
-        details["image_sizes"] = [{"width": p.resized[0], "height": p.resized[1]} for p in plans]
+        details["image_sizes"] = usage.image_sizes
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,

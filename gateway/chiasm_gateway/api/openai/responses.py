@@ -15,10 +15,9 @@ from chiasm_gateway.api.http.dialect import named_event, to_json
 from chiasm_gateway.api.openai.schema import JsonSchema, ResponseFormat
 from chiasm_gateway.generation.job import Job, Usage
 from chiasm_gateway.generation.request import Decoding, Request
+from chiasm_gateway.media.parts import FileOptions, MediaPart, SentAs
 from chiasm_gateway.media.sizing import (
     Detail,
-    ImagePart,
-    ImageSize,
     ProcessorOptions,
     detail_sizing,
 )
@@ -45,29 +44,50 @@ _UNSUPPORTED = {
     "top_logprobs": "Use /v1/chat/completions for log-probabilities.",
 }
 _PART_PATH = "input[].content[]."
+# The types of part that bring a file, each with the fields that may hold it.
+_FILE_PARTS: dict[str, tuple[SentAs, list[str]]] = {
+    "input_image": ("Image", ["image_url"]),
+    "input_file": ("File", ["file_data", "file_url"]),
+    "input_video": ("Video", ["video_url"]),
+}
 
 
-class InputPart(ImageSize):
-    """A text or a picture."""
+class InputPart(FileOptions):
+    """A text, a picture, a document or a video."""
 
     type: Annotated[
-        Literal["input_text", "output_text", "reasoning_text", "refusal", "input_image"],
-        refusing("input_file", "input_audio", instead="Send input_text or input_image"),
+        Literal[
+            "input_text",
+            "output_text",
+            "reasoning_text",
+            "refusal",
+            "input_image",
+            "input_file",
+            "input_video",
+        ],
+        refusing("input_audio", instead="Send input_text, input_image, input_file or input_video"),
     ]
     text: str = ""
     refusal: str = ""
     image_url: str | None = None
+    file_data: str | None = None
+    file_url: str | None = None
+    filename: str = ""
+    video_url: str | None = None
     detail: Detail = "auto"
     annotations: Any = None
     logprobs: Any = None
 
-    def content(self) -> str | ImagePart:
-        if self.type != "input_image":
+    def content(self) -> str | MediaPart:
+        if self.type not in _FILE_PARTS:
             return self.text or self.refusal
-        if self.image_url is None:
-            raise invalid("An input_image needs an image_url: Chiasm stores no files.", "input")
-        sizing = self.sizing(_PART_PATH) + detail_sizing(_PART_PATH + "detail", self.detail)
-        return ImagePart(self.image_url, sizing)
+        sent_as, fields = _FILE_PARTS[self.type]
+        given = [source for name in fields if (source := getattr(self, name)) is not None]
+        if not given:
+            message = f"An {self.type} needs its {' or '.join(fields)}: Chiasm stores no files."
+            raise invalid(message, "input")
+        detail = detail_sizing(_PART_PATH + "detail", self.detail)
+        return self.media(given[0], sent_as, _PART_PATH, filename=self.filename, fallback=detail)
 
 
 Content = Annotated[str | list[InputPart], text_or(list[InputPart])]
@@ -281,7 +301,7 @@ class Responses(BlockDialect):
         return f"{prefix}_{self._id}{block.index}"
 
     def _is_cut(self) -> bool:
-        return self.last is not None and self.last.finish_reason == "length"
+        return self.last is not None and self.last.finish_reason in ("length", "repetition")
 
 
 def _part(block: Block) -> Json:
@@ -351,7 +371,7 @@ def _with_item(turn: Message, item: InputItem) -> Message:
     return replace(turn, content=content)
 
 
-def _content(given: str | list[InputPart]) -> str | list[str | ImagePart]:
+def _content(given: str | list[InputPart]) -> str | list[str | MediaPart]:
     return given if isinstance(given, str) else [part.content() for part in given]
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from chiasm.core.errors import invalid
-from chiasm_gateway.generation.request import Decoding
+from chiasm_gateway.generation.request import Decoding, Scoring
 from chiasm_gateway.prompting.conversation import (
     ChoiceFormat,
     GrammarFormat,
@@ -26,7 +26,6 @@ from chiasm_gateway.validation import (
 
 # Fields of other servers that are not supported, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
     "audio": (),
     "best_of": (1,),
     "chat_template": (),
@@ -34,7 +33,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "modalities": (["text"],),
     "moderation": (),
-    "prompt_logprobs": (),
     "suffix": ("",),
     "use_beam_search": (False,),
     "web_search_options": (),
@@ -96,7 +94,7 @@ class StreamOptions(FrozenFields):
     include_usage: bool = False
 
 
-class CompletionRequest(Decoding):
+class CompletionRequest(Decoding, Scoring):
     """What chat and text completions share."""
 
     model: str | None = None
