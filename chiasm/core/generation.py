@@ -35,7 +35,7 @@ class Sampling(Struct, frozen=True):
 
     def adjusts_logits(self) -> bool:
         """Whether it has a penalty, a bias or a forbidden token."""
-        forbids = self.min_tokens or self.banned_sequences or self.allowed_token_ids
+        forbids = self.min_tokens or self.banned_sequences
         return bool(self.has_penalty() or self.logit_bias or forbids)
 
 

@@ -170,16 +170,16 @@ class Adapters(tuple[Adapter, ...]):
         return names.index(name)
 
     def identify(self, model: Identity) -> Identity:
-        """Adds the adapters to a model's identity. Their order and their places do not count."""
+        """Adds the adapters to a model's identity. Where their files lie does not count."""
         if not self:
             return model
-        listed = repr(sorted((adapter.name, adapter.digest()) for adapter in self))
+        listed = repr([(adapter.name, adapter.digest()) for adapter in self])
         return replace(model, adapters_digest=hashlib.sha256(listed.encode()).hexdigest()[:16])
 
 
 def open_adapters(sources: Mapping[str, str]) -> Adapters:
-    """`sources` has a folder or a hub id for each name."""
-    return Adapters(Adapter.open(name, source) for name, source in sources.items())
+    """`sources` has a folder or a hub id for each name. All nodes number them alike, by name."""
+    return Adapters(Adapter.open(name, source) for name, source in sorted(sources.items()))
 
 
 def base_model_of(folder: Path) -> str | None:

@@ -15,6 +15,12 @@ _ENOUGH_TOKENS = 131_072
 # For estimates of what is measured at start-up: a process's CUDA context with its libraries, and
 # the largest step, batch of answers and batch of tiles.
 _STEP_TOKENS, _ANSWERS = 4096, 256
+# A prompt is scored this many rows of logits at a time.
+SCORED_ROWS = 128
+# The table of penalties has an entry for each distinct token of a request, and 100,000 tokens of
+# prose have about this many. An entry takes 12 bytes: three times that while the table doubles, and
+# four times more in the temporaries of a step.
+_PENALISED_TOKENS, _PENALTY_BYTES = 8192, 7 * 12
 
 
 @dataclass(frozen=True)
@@ -69,18 +75,22 @@ def plan_memory(
     encoders_beside: Sequence[int] = (),
     itemsize: int = 2,
     fp8: bool = False,
+    adapter_bytes: int = 0,
     cache_share: float = 0.8,
     block_tokens: int = 64,
 ) -> MemoryPlan:
     """`free_bytes` has an entry for each rank, and `encoders_beside` a rank for each encoder that
     is yet to load on that rank's GPU. While the cache is short, the fullest GPU gives up MLP.
+
+    Each rank counts all `adapter_bytes`, though of each pair of factors it holds only one whole.
     """
     decoder, encoder = spec.decoder, encoder_bytes(spec, itemsize) if encoders_beside else 0
 
     def gpu(rank: int, shard: Shard) -> GpuPlan:
         taken = (
-            weight_bytes(decoder, shard, itemsize, fp8=fp8),
-            _working_bytes(decoder, shard, itemsize),
+            weight_bytes(decoder, shard, itemsize, fp8=fp8) + adapter_bytes,
+            working_bytes(_step_bytes(decoder, shard, itemsize), decoder.vocab, _ANSWERS)
+            + PROCESS_BYTES,
             encoders_beside.count(rank) * encoder,
         )
         spare = free_bytes[rank] - sum(taken)
@@ -136,8 +146,8 @@ def _shares(spec: DecoderSpec, shard: Shard) -> dict[str, float]:
     return shares
 
 
-def _working_bytes(spec: DecoderSpec, shard: Shard, itemsize: int) -> int:
-    """Activations count twice: in the CUDA graphs' pool, and outside it."""
+def _step_bytes(spec: DecoderSpec, shard: Shard, itemsize: int) -> int:
+    """An estimate of the largest step's peak."""
     widest = 3 * len(shard.mlp)
     if experts := spec.experts:
         widest = max(widest, experts.per_token * (experts.width + spec.hidden))
@@ -147,7 +157,17 @@ def _working_bytes(spec: DecoderSpec, shard: Shard, itemsize: int) -> int:
     # A large batch multiplies by a dequantised copy of 4-bit weights.
     is_int4 = spec.quantization is not None and spec.quantization.has_int4
     unpacked = 2 * len(shard.mlp) * spec.hidden * itemsize if is_int4 else 0
-    return 2 * (step + unpacked + _ANSWERS * spec.vocab * 8) + PROCESS_BYTES
+    return step + unpacked + _ANSWERS * spec.vocab * 8
+
+
+def working_bytes(step_bytes: int, vocab: int, requests: int) -> int:
+    """What a rank needs beside its weights and its cache, given the peak of its largest step.
+
+    That counts twice: in the CUDA graphs' pool, and outside it, where sampling and scoring run.
+    """
+    scoring = 3 * SCORED_ROWS * vocab * 4
+    penalties = requests * min(vocab, _PENALISED_TOKENS) * _PENALTY_BYTES
+    return step_bytes + max(step_bytes, scoring) + penalties
 
 
 def _gib(size_bytes: int) -> str:

@@ -12,14 +12,14 @@ from chiasm.models import describe
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.options import ComputeOptions, EncoderOptions, LlmOptions
 from chiasm.options.command import command
-from chiasm.planning.encoder_memory import encoder_bytes
+from chiasm.planning.encoder_memory import PROCESS_BYTES, encoder_bytes
 from chiasm.planning.memory import plan_memory
 from chiasm.planning.placement import place, place_encoders
 from chiasm.runtime.process import exiting
 from chiasm_kernels import BLOCK_TOKENS, Kernels, Probes
 from chiasm_kernels.selection import OPERATIONS, check_kernel
 from chiasm_llm.rank.distributed.group import Group
-from chiasm_llm.rank.memory import cache_blocks, longest_request
+from chiasm_llm.rank.memory import beyond_utilization, cache_blocks, longest_request
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -106,8 +106,15 @@ def fit(model: str, compute: ComputeOptions, llm: LlmOptions, encoder: EncoderOp
     if any(gpu.spare_bytes <= 0 for gpu in plan.gpus):
         raise FatalError("The model does not fit. Raise --tp, or use a quantised checkpoint.")
     state_blocks = max(gpu.cache.state_blocks for gpu in plan.gpus)
+
+    def unshared_bytes(name: str) -> int:
+        free, total = (0, 0) if name == "cpu" else torch.cuda.mem_get_info(name)
+        return beyond_utilization(llm, total, max(0, total - free - PROCESS_BYTES)) // ranks.count(
+            name
+        )
+
     blocks = min(
-        cache_blocks(llm, gpu.spare_bytes, gpu.cache, state_blocks, name)
+        cache_blocks(llm, gpu.spare_bytes, gpu.cache, state_blocks, name, unshared_bytes(name))
         for gpu, name in zip(plan.gpus, ranks, strict=True)
     )
     limit, reason = longest_request(llm, blocks - state_blocks, spec.decoder.max_positions)

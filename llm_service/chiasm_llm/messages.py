@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from chiasm.core.errors import Code
-from chiasm.core.generation import Sampling, Span, Token
+from chiasm.core.generation import Logprobs, Sampling, Span, Token
 from chiasm.options import CommonOptions, ComputeOptions, LlmOptions, NodeOptions
 
 
@@ -16,6 +16,8 @@ class RankConfig(Struct, frozen=True):
     compute: ComputeOptions
     llm: LlmOptions
     nodes: NodeOptions
+    # The folder of each LoRA adapter, by its name.
+    adapters: dict[str, str] = {}
     rank: int = 0
     link_fd: int = -1
     # The ranks' rendezvous: a file's URL or, with several nodes, the HOST:PORT of rank 0's store.
@@ -59,6 +61,8 @@ class Submit(_Message):
     # what is added to each later position.
     mrope_positions: bytes = b""
     mrope_delta: int = 0
+    # As numbered by `Adapters`.
+    adapter: int = 0
 
 
 class Abort(_Message):
@@ -110,6 +114,13 @@ class Refused(_Message):
     code: Code = Code.INVALID_REQUEST
 
 
+class Scored(_Message):
+    """The log-probabilities of the next tokens of the request's prompt."""
+
+    request: int
+    entries: list[Logprobs]
+
+
 class Load(Struct, frozen=True, array_like=True):
     """As `Load` in llm.proto."""
 
@@ -120,7 +131,7 @@ class Load(Struct, frozen=True, array_like=True):
     preemptions: int = 0
 
 
-Notice = Started | Fetch | DropFetches | Refused
+Notice = Started | Fetch | DropFetches | Refused | Scored
 
 
 class Report(_Message):

@@ -12,6 +12,7 @@ import msgspec
 from chiasm import __version__
 from chiasm.core.errors import FatalError
 from chiasm.models import describe
+from chiasm.models.adapters import Adapters, open_adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.observe.observer import Observer, observing
 from chiasm.options import CommonOptions, ComputeOptions, EncoderOptions, LlmOptions, NodeOptions
@@ -59,32 +60,38 @@ async def serve(s: LlmSettings) -> None:
         raise FatalError("Give either --encoder, for running encoders, or --encoders to start.")
     async with observing("llm", s.common, s.monitor) as observer:
         checkpoint = await asyncio.to_thread(Checkpoint.open, s.model, s.common.revision)
-        folder = str(checkpoint.folder)
-        config = RankConfig(checkpoint.name, folder, s.common, s.compute, s.llm, s.nodes)
+        adapters = await asyncio.to_thread(open_adapters, s.common.adapters())
+        folder, folders = str(checkpoint.folder), {a.name: str(a.files.folder) for a in adapters}
+        config = RankConfig(checkpoint.name, folder, s.common, s.compute, s.llm, s.nodes, folders)
         if s.nodes.node_rank == 0:
-            await _lead(s, checkpoint, config, observer)
+            await _lead(s, checkpoint, adapters, config, observer)
         else:
-            join = await _join_message(s, checkpoint)
+            join = await _join_message(s, checkpoint, adapters)
             # Ready before its group is, or a rolling upgrade would never get as far as node 0.
             observer.problem = lambda: None
             await follow(config, join)
 
 
-async def _join_message(s: LlmSettings, checkpoint: Checkpoint) -> Join:
+async def _join_message(s: LlmSettings, checkpoint: Checkpoint, adapters: Adapters) -> Join:
     """What this node says of itself. It includes a digest of the weights, so it downloads them."""
     identity = await asyncio.to_thread(checkpoint.identity, weights=True)
+    identity = await asyncio.to_thread(adapters.identify, identity)
     return Join(__version__, identity, s.llm.tp, s.nodes.nnodes, s.nodes.node_rank)
 
 
 async def _lead(
-    s: LlmSettings, checkpoint: Checkpoint, config: RankConfig, observer: Observer
+    s: LlmSettings,
+    checkpoint: Checkpoint,
+    adapters: Adapters,
+    config: RankConfig,
+    observer: Observer,
 ) -> None:
     spec, tls = describe(checkpoint), tls_between_services(s.common)
     server = Server(SERVICE, s.listen, tls)
     servicer = Servicer(server)
     observer.problem = lambda: server.problem
     await server.start()
-    join = await _join_message(s, checkpoint)
+    join = await _join_message(s, checkpoint, adapters)
     async with contextlib.AsyncExitStack() as stack:
         targets, wait, jobs = s.encoders.targets, s.encoders.wait, []
         if s.encoders.count and spec.vision:
@@ -102,7 +109,7 @@ async def _lead(
             )
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="chiasm-"))
         config = msgspec.structs.replace(config, rendezvous=Path(scratch, "rendezvous").as_uri())
-        replica = ReplicaServer(config, spec, server, servicer, encoders, observer)
+        replica = ReplicaServer(config, spec, adapters, server, servicer, encoders, observer)
         await replica.run(join, jobs, wait_for_encoders=wait)
 
 

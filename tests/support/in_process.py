@@ -162,9 +162,9 @@ def _await_ready(info, task):
 
 
 @contextlib.contextmanager
-def serving_in_process(model, *, overlap=True, dtype="float32", **llm_options):
+def serving_in_process(model, *, overlap=True, dtype="float32", lora_modules=None, **llm_options):
     """Yields a gateway's clients, with `Server`'s view of the inner services."""
-    common, own = CommonOptions(drain_timeout=0), EncoderOptions()
+    common, own = CommonOptions(drain_timeout=0, lora_modules=lora_modules), EncoderOptions()
     compute = ComputeOptions(device="cpu", dtype=DType(dtype), canary_interval=1e5)
     llm = LlmOptions(**{"kv_cache_tokens": 8192, "max_batch_size": 16} | llm_options)
     with contextlib.ExitStack() as stack:

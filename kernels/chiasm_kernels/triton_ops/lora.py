@@ -61,7 +61,7 @@ def _load_b(
     depth = tl.arange(0, GROUP * SLAB)[:, None]
     number = first + step // (RANK // SLAB) * GROUP + depth // SLAB
     row = (number - 1) * RANK + step % (RANK // SLAB) * SLAB + depth % SLAB
-    return tl.load(b + row.to(tl.int64) * OUT, inside & (number <= last), 0.0)
+    return tl.load(b + row * OUT, inside & (number <= last), 0.0)
 
 
 @triton.jit
@@ -89,7 +89,7 @@ def _expand(
     tile = tiles + 3 * tl.program_id(0)
     columns = tl.load(tile) * ALIGNMENT + tl.arange(0, OUTPUTS)[None, :]
     inside, part = columns < tl.load(tile + 1) * ALIGNMENT, tl.load(tile + 2)
-    rows = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    rows = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     own = tl.load(ids + rows * id_stride, rows < tokens, 0)
     first, last = tl.min(tl.where(own > 0, own, ADAPTERS + 1), 0), tl.max(own, 0)
     # The first weights are on their way while `_shrink` still runs.
@@ -131,6 +131,7 @@ def _expand(
 
 def add_lora(x: Tensor, y: Tensor, weights: LoraWeights, ids: Tensor) -> Tensor:
     x, (adapters, width, size_in), size_out = x.contiguous(), weights.a.shape, weights.b.shape[2]
+    assert max(weights.b.numel(), len(y) * y.stride(0)) < 2**31  # `_expand` counts in int32
     tokens, few, pdl = len(x), len(x) <= _FEW_TOKENS, pdl_arguments(x.device)
     id_stride = ids.expand(tokens).stride(0)
 

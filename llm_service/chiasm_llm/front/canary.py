@@ -9,7 +9,7 @@ import msgspec
 from chiasm.core.errors import ChiasmError, Code, FatalError
 from chiasm.core.generation import Generation, Logprobs, Sampling, Token
 from chiasm_llm.front.intake import Intake
-from chiasm_llm.front.requests import Requests
+from chiasm_llm.front.requests import Event, Requests
 
 _PROMPT_TOKENS = 150
 _ANSWER_TOKENS = 2
@@ -60,7 +60,7 @@ class Canary:
         return None
 
     async def _ask(self) -> list[Logprobs]:
-        events: asyncio.Queue[Token | ChiasmError] = asyncio.Queue()
+        events: asyncio.Queue[Event] = asyncio.Queue()
         request = self._requests.open_own(events.put_nowait)
         submit = self._intake.check(request.id, self._generation, [])
         self._requests.start(request, msgspec.structs.replace(submit, canary=True), [])
@@ -70,6 +70,7 @@ class Canary:
             answer.append(event.logprobs)
             if event.finish_reason:
                 return answer
+        assert isinstance(event, ChiasmError)
         raise event
 
 

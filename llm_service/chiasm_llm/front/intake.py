@@ -1,5 +1,6 @@
 """Checks a request before anything of it reaches a rank, and computes its cache keys."""
 
+import dataclasses
 import hashlib
 import math
 from array import array
@@ -15,11 +16,13 @@ from chiasm.core.limits import (
     LOGIT_BIAS_RANGE,
     MAX_BANNED_SEQUENCES,
     MAX_GRAMMAR_BYTES,
+    MAX_LOGPROB_TOKEN_IDS,
     MAX_TILES,
     MAX_TOP_LOGPROBS,
     SAMPLING_RANGES,
 )
 from chiasm.models import ModelSpec
+from chiasm.models.adapters import Adapters
 from chiasm.models.media import plan_of
 from chiasm_llm.front.positions import Grid, mrope_positions
 from chiasm_llm.messages import Ready, Submit
@@ -54,6 +57,7 @@ class Intake:
 
     spec: ModelSpec
     ready: Ready
+    adapters: Adapters = dataclasses.field(default_factory=Adapters)
 
     def check_images(self, given: Sequence[Image]) -> list[CheckedImage]:
         """It hashes every file, so large ones are best checked in a thread."""
@@ -85,7 +89,11 @@ class Intake:
         self._check_ids("stop_token_ids", generation.stop_token_ids)
         self._check_ids("logit_bias", generation.sampling.logit_bias)
         self._check_ids("banned_sequences", chain(*generation.sampling.banned_sequences))
+        self._check_ids("allowed_token_ids", generation.sampling.allowed_token_ids)
+        self._check_ids("logprob_token_ids", generation.sampling.logprob_token_ids)
         _check_sampling(generation.sampling)
+        if generation.sampling.prompt_logprobs is not None and generation.output_ids:
+            raise invalid("prompt_logprobs cannot go with output_ids.", "prompt_logprobs")
         if generation.sampling.grammar and not generation.stop_token_ids:
             raise invalid("A grammar needs stop_token_ids, for its answer to end.", "grammar")
         _check_spans(generation, checked)
@@ -121,6 +129,7 @@ class Intake:
             cache_points=points,
             mrope_positions=positions,
             mrope_delta=delta,
+            adapter=self.adapters.number(generation.adapter),
         )
 
     def _has_mrope(self) -> bool:
@@ -171,8 +180,13 @@ def _check_sampling(sampling: Sampling) -> None:
         least, most = ranges.service
         if not least <= (value := getattr(sampling, field)) <= most:
             raise invalid(f"{field} is {value:g}; it must lie in {least:g}..{most:g}.", field)
-    if (sampling.top_logprobs or 0) > MAX_TOP_LOGPROBS:
-        raise invalid(f"top_logprobs is limited to {MAX_TOP_LOGPROBS}.", "top_logprobs")
+    for field, count, limit in (
+        ("top_logprobs", sampling.top_logprobs, MAX_TOP_LOGPROBS),
+        ("prompt_logprobs", sampling.prompt_logprobs, MAX_TOP_LOGPROBS),
+        ("logprob_token_ids", len(sampling.logprob_token_ids), MAX_LOGPROB_TOKEN_IDS),
+    ):
+        if (count or 0) > limit:
+            raise invalid(f"{field} is limited to {limit}.", field)
     least, most = LOGIT_BIAS_RANGE.service
     if not all(least <= bias <= most for bias in sampling.logit_bias.values()):
         raise invalid(f"logit_bias values must lie in {least:g}..{most:g}.", "logit_bias")

@@ -9,6 +9,7 @@ import msgspec
 
 from chiasm.core.errors import ChiasmError, Code, FatalError, internal
 from chiasm.models import ModelSpec
+from chiasm.models.adapters import Adapters
 from chiasm.models.checkpoint import Identity
 from chiasm.observe.observer import Observer
 from chiasm.runtime import heap
@@ -39,6 +40,7 @@ class ReplicaServer:
         self,
         config: RankConfig,
         spec: ModelSpec,
+        adapters: Adapters,
         server: Server,
         servicer: Servicer,
         encoders: EncoderClient | None,
@@ -46,6 +48,7 @@ class ReplicaServer:
     ) -> None:
         self._config = config
         self._spec = spec
+        self._adapters = adapters
         self._server = server
         self._servicer = servicer
         self._encoders = encoders
@@ -99,7 +102,7 @@ class ReplicaServer:
             await self._encoders.replicas.all_up()
         self._ranks.local.send(Start())
         ready = await self._ranks.ready
-        intake = Intake(self._spec, ready)
+        intake = Intake(self._spec, ready, self._adapters)
         canary = Canary(self._requests, intake)
         await canary.calibrate()
         self._servicer.attach(self._requests, intake, identity)

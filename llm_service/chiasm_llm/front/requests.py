@@ -13,12 +13,13 @@ from dataclasses import dataclass, field
 import msgspec
 
 from chiasm.core.errors import ChiasmError, Code, internal
-from chiasm.core.generation import Prefill, Token
+from chiasm.core.generation import Logprobs, Prefill, Token
 from chiasm.observe.observer import Call, Observer, Outcome
 from chiasm.observe.origin import Origin
 from chiasm.options import CommonOptions, LlmOptions
 from chiasm_llm.front.fetcher import Fetcher
 from chiasm_llm.front.intake import CheckedImage
+from chiasm_llm.front.repetition import RepetitionDetector
 from chiasm_llm.front.timeline import Timeline
 from chiasm_llm.messages import (
     Abort,
@@ -27,6 +28,7 @@ from chiasm_llm.messages import (
     Load,
     Refused,
     Report,
+    Scored,
     Started,
     Submit,
     ToRank,
@@ -36,7 +38,9 @@ log = logging.getLogger(__name__)
 
 _MAX_HELD_BYTES = 4 << 30
 
-Sink = Callable[[Token | ChiasmError], None]
+# The lists are the scores of a prompt, piece by piece.
+Event = Token | list[Logprobs] | ChiasmError
+Sink = Callable[[Event], None]
 
 
 @dataclass(eq=False)
@@ -67,6 +71,7 @@ class OpenRequest:
     cached_tokens: int = 0
     prefill: Prefill | None = None
     tokens: int = 0
+    repetition: RepetitionDetector | None = None
 
     def current(self) -> contextlib.AbstractContextManager[None]:
         return self.call.origin.current() if self.call else contextlib.nullcontext()
@@ -200,6 +205,11 @@ class Requests:
                 task.add_done_callback(request.fetches.discard)
             elif isinstance(notice, Refused):
                 self.fail(request, ChiasmError(notice.code, notice.message))
+            elif isinstance(notice, Scored):
+                if all(math.isfinite(entry.logprob) for entry in notice.entries):
+                    request.sink(notice.entries)
+                else:
+                    self._deliver(request, None)
             elif not isinstance(notice, Started):
                 self._drop_fetches(request)
             elif not request.timeline.started:
@@ -225,6 +235,9 @@ class Requests:
             token = msgspec.structs.replace(token, prefill=request.prefill)
         request.tokens += 1
         self.tokens["generated"] += request.call is not None
+        if request.repetition and not token.finish_reason and request.repetition.add(token.id):
+            token = msgspec.structs.replace(token, finish_reason="repetition")
+            self._send(Abort(request.id))
         if token.finish_reason:
             self._close(request, "ok")
         request.sink(token)

@@ -12,26 +12,29 @@ import grpc
 import msgspec
 
 from chiasm.core.errors import ChiasmError, internal, invalid
-from chiasm.core.generation import Generation, Sampling, Span, Token
+from chiasm.core.generation import Generation, RepetitionDetection, Sampling, Span, Token
 from chiasm.models.checkpoint import Identity
 from chiasm.observe.origin import Origin
 from chiasm.transport import codec
 from chiasm.transport.rpc import Server
 from chiasm.v1 import common_pb2, llm_pb2, llm_pb2_grpc
 from chiasm_llm.front.intake import Intake, check_tenant
-from chiasm_llm.front.requests import OpenRequest, Requests
+from chiasm_llm.front.repetition import RepetitionDetector
+from chiasm_llm.front.requests import Event, OpenRequest, Requests
 from chiasm_llm.front.uploads import Upload
 
 log = logging.getLogger(__name__)
 
 SERVICE = "chiasm.v1.LlmService"
-# Keeps a message under 4 MiB, even with 20 log-probabilities or an error in each update.
-_UPDATES_PER_MESSAGE = 4096
+# Keeps a message under 4 MiB, even with 128 log-probabilities or an error in each update, and the
+# scores of one whole chunk of a prompt in the last.
+_UPDATES_PER_MESSAGE = 2048
 # A client that has this many updates to read gets no more requests started.
 _MAX_UNSENT_UPDATES = 65536
 _FINISH_REASONS = {
     "stop": llm_pb2.FINISH_REASON_STOP,
     "length": llm_pb2.FINISH_REASON_LENGTH,
+    "repetition": llm_pb2.FINISH_REASON_REPETITION,
 }
 
 _Context = grpc.aio.ServicerContext[Any, Any]
@@ -103,7 +106,7 @@ class _Stream:
         self._intake = intake
         self._entries: dict[int, _Entry] = {}
         self._shares: dict[int, Upload] = {}
-        self._unsent: list[tuple[int, Token | ChiasmError | None]] = []
+        self._unsent: list[tuple[int, Event | None]] = []
         self._wake = asyncio.Event()
         self._drained = asyncio.Event()
         self._reading = True
@@ -138,7 +141,9 @@ class _Stream:
             response = llm_pb2.GenerateResponse()
             for request_id, event in self._unsent[:_UPDATES_PER_MESSAGE]:
                 _fill(response.updates.add(request_id=request_id), event)
-            del self._unsent[:_UPDATES_PER_MESSAGE]
+                if isinstance(event, list):
+                    break
+            del self._unsent[: len(response.updates)]
             self._drained.set()
             await context.write(response)
 
@@ -226,7 +231,10 @@ class _Stream:
         entry.submit = entry.upload = None
         try:
             images = await upload.checked(self._intake)
-            checked = self._intake.check(request.id, _generation(submit), images)
+            generation = _generation(submit)
+            checked = self._intake.check(request.id, generation, images)
+            if (detection := generation.repetition_detection).max_pattern_size:
+                request.repetition = RepetitionDetector(detection, generation.output_ids)
             own = [replace(i, cache_salt=submit.cache_salt, adapter=submit.adapter) for i in images]
             self._requests.start(request, checked, own)
         except ChiasmError as error:
@@ -236,9 +244,9 @@ class _Stream:
                 log.exception("taking in a request failed")
             self._requests.fail(request, internal(error))
 
-    def _emit(self, request_id: int, event: Token | ChiasmError | None) -> None:
+    def _emit(self, request_id: int, event: Event | None) -> None:
         """None stands for a cancellation."""
-        if not isinstance(event, Token) or event.finish_reason:
+        if event.finish_reason if isinstance(event, Token) else not isinstance(event, list):
             self._entries.pop(request_id, None)
         self._unsent.append((request_id, event))
         self._wake.set()
@@ -250,6 +258,9 @@ def _generation(submit: llm_pb2.Submit) -> Generation:
     given = {field.name: value for field, value in submit.sampling.ListFields()}
     given["logit_bias"] = dict(submit.sampling.logit_bias)
     given["banned_sequences"] = [list(banned.ids) for banned in submit.sampling.banned_sequences]
+    given["allowed_token_ids"] = submit.sampling.allowed_token_ids[:]
+    given["logprob_token_ids"] = submit.sampling.logprob_token_ids[:]
+    detection = {field.name: value for field, value in submit.repetition_detection.ListFields()}
     given.setdefault("seed", secrets.randbits(64))
     return Generation(
         prompt_ids=submit.prompt_ids[:],
@@ -263,14 +274,19 @@ def _generation(submit: llm_pb2.Submit) -> Generation:
         priority=submit.priority,
         cache_salt=submit.cache_salt,
         cache_points=submit.cache_points[:],
+        adapter=submit.adapter,
+        repetition_detection=RepetitionDetection(**detection),
     )
 
 
-def _fill(update: llm_pb2.Update, event: Token | ChiasmError | None) -> None:
+def _fill(update: llm_pb2.Update, event: Event | None) -> None:
     if event is None:
         update.finish_reason = llm_pb2.FINISH_REASON_CANCELLED
     elif isinstance(event, ChiasmError):
         update.error.CopyFrom(codec.error_to_message(event))
+    elif isinstance(event, list):
+        for entry in event:
+            update.prompt_logprobs.add(**msgspec.structs.asdict(entry))
     else:
         update.token_id = event.id
         if event.finish_reason:

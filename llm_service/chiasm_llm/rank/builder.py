@@ -3,24 +3,27 @@
 import logging
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from chiasm.core.errors import FatalError
+from chiasm.device.adapters import AdapterWeights
 from chiasm.device.hardware import free_bytes
 from chiasm.device.weights import Weights
 from chiasm.models import ModelSpec
+from chiasm.models.adapters import Adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.options import LlmOptions
 from chiasm.planning.cache import CacheLayout, cache_specs
-from chiasm.planning.memory import plan_memory
+from chiasm.planning.encoder_memory import PROCESS_BYTES, encoder_bytes
+from chiasm.planning.memory import plan_memory, working_bytes
 from chiasm_kernels import BLOCK_TOKENS
 from chiasm_kernels.attention_metadata import decode_wave
 from chiasm_llm.rank.cache import Cache
 from chiasm_llm.rank.distributed.group import Group
 from chiasm_llm.rank.inputs import Packer
-from chiasm_llm.rank.memory import cache_blocks
+from chiasm_llm.rank.memory import beyond_utilization, cache_blocks
 from chiasm_llm.rank.model.decoder import Decoder
 from chiasm_llm.rank.model.loader import decoder_kernels, load_decoder
 from chiasm_llm.rank.runner import ModelRunner
@@ -44,6 +47,7 @@ class RunnerBuilder:
     # The ranks that use this device, this one included.
     sharers: int = 1
     on_progress: Callable[[], None] = lambda: None
+    adapters: Adapters = field(default_factory=Adapters)
 
     def load(self) -> Decoder:
         spec, group, fp8 = self.spec.decoder, self.group, self._quantizes()
@@ -51,7 +55,15 @@ class RunnerBuilder:
         own = free_bytes(self.device) // self.sharers
         free = [group.least(own if n == group.rank else sys.maxsize) for n in range(group.size)]
         share, itemsize = self.options.cache_max_entry_count, self.dtype.itemsize
-        plan = plan_memory(self.spec, free, itemsize=itemsize, fp8=fp8, cache_share=share)
+        adapters = AdapterWeights(self.adapters, self.spec, self.device, self.dtype)
+        plan = plan_memory(
+            self.spec,
+            free,
+            itemsize=itemsize,
+            fp8=fp8,
+            adapter_bytes=adapters.size_bytes(tower=False),
+            cache_share=share,
+        )
         shard, needed = plan.shards[group.rank], plan.gpus[group.rank].weight_bytes
         if needed > own:
             raise FatalError(
@@ -62,7 +74,15 @@ class RunnerBuilder:
         log.info("loading the language model on %s in %s", self.device, dtype)
         kernels = decoder_kernels(spec, shard, self.device, self.dtype)
         weights = Weights(self.checkpoint, self.spec, self.device, self.dtype)
-        decoder = load_decoder(spec, weights, plan.shards, group, kernels, fp8=fp8)
+        decoder = load_decoder(
+            spec,
+            weights,
+            plan.shards,
+            group,
+            kernels,
+            fp8=fp8,
+            adapters=adapters if self.adapters else None,
+        )
         if self.device.type == "cuda":
             taken = torch.cuda.memory_allocated() / 2**30
             log.info("the weights take %.2f GiB, with an MLP width of %d", taken, len(shard.mlp))
@@ -84,6 +104,7 @@ class RunnerBuilder:
             mrope=bool(spec.rope.mrope_section),
             state_blocks=-self.group.least(-self._layout(decoder).state_blocks),
             bucketed=bucketed,
+            adapters=decoder.adapters is not None,
         )
 
     def working_bytes(self, decoder: Decoder, packer: Packer) -> int:
@@ -95,8 +116,7 @@ class RunnerBuilder:
         self.runner(decoder, packer, 1).warm_up(packer.shapes()[:1], capture=False)
         peak = torch.cuda.max_memory_allocated() - before
         torch.cuda.empty_cache()
-        # Once in the graphs' pool and once outside it, where log-probabilities are computed too.
-        return 2 * peak
+        return working_bytes(peak, decoder.spec.vocab, self.options.max_batch_size)
 
     def blocks(self, decoder: Decoder, packer: Packer, working_bytes: int) -> int:
         """Call it once everything else on the device has taken its memory."""
@@ -104,13 +124,25 @@ class RunnerBuilder:
         spare_bytes = free_bytes(self.device) // self.sharers - working_bytes
         layout, name = self._layout(decoder), str(self.device)
         return self.group.least(
-            cache_blocks(self.options, spare_bytes, layout, packer.state_blocks, name)
+            cache_blocks(
+                self.options, spare_bytes, layout, packer.state_blocks, name, self._unshared_bytes()
+            )
         )
 
     def runner(self, decoder: Decoder, packer: Packer, blocks: int) -> ModelRunner:
         cache = Cache(self._layout(decoder), blocks, decoder.embedding)
         levels = self.spec.feature_width // decoder.spec.hidden - 1
         return ModelRunner(decoder, packer, cache, levels, self.on_progress)
+
+    def _unshared_bytes(self) -> int:
+        """This rank's part of what --gpu-memory-utilization leaves untouched."""
+        if self.device.type != "cuda":
+            return 0
+        free, total = torch.cuda.mem_get_info(self.device)
+        ranks = self.sharers * (torch.cuda.memory_reserved(self.device) + PROCESS_BYTES)
+        # Memory that the ranks do not hold is taken for our encoder's, up to the size of one.
+        foreign = max(0, total - free - ranks - encoder_bytes(self.spec, self.dtype.itemsize))
+        return beyond_utilization(self.options, total, foreign) // self.sharers
 
     def _layout(self, decoder: Decoder) -> CacheLayout:
         return CacheLayout(

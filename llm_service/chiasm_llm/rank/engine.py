@@ -1,24 +1,34 @@
 """The loops that ranks run: rank 0 schedules and samples, and the others follow its plans."""
 
+from collections.abc import Iterable
 from functools import partial
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import msgspec
 from torch import Tensor
 
 from chiasm.core.generation import Token
-from chiasm_llm.messages import Abort, Arrived, EncodersUp, Load, Report, Submit
+from chiasm_llm.messages import Abort, Arrived, EncodersUp, Load, Notice, Report, Submit
 from chiasm_llm.rank.distributed.group import Group
 from chiasm_llm.rank.features import FeatureReader
 from chiasm_llm.rank.link import Link
 from chiasm_llm.rank.runner import ModelRunner
 from chiasm_llm.rank.sampling.sampler import SampledTokens, Sampler
+from chiasm_llm.rank.sampling.scoring import PromptScores
 from chiasm_llm.scheduling.scheduler import Scheduler
 from chiasm_llm.scheduling.step import Step
 
 # How often to look whether the device has finished a step, or a thread a grammar.
 _POLL_S = 0.0001
 _GRAMMAR_POLL_S = 0.001
+
+
+class _Launched(NamedTuple):
+    """A step whose results are on their way to the host."""
+
+    step: Step
+    sampled: SampledTokens
+    scores: PromptScores | None
 
 
 class Engine:
@@ -43,19 +53,19 @@ class Engine:
 
     def run(self, *, overlap: bool) -> NoReturn:
         """With `overlap`, forward N+1 is launched before token N is read: the GPU never waits."""
-        launched: tuple[Step, SampledTokens] | None = None
+        launched: _Launched | None = None
         while True:
             self._listen(0)
             step = self._plan()
             # Work that comes while the last step runs can still follow it without a gap.
-            while step is None and launched and not launched[1].ready():
+            while step is None and launched and not launched.sampled.ready():
                 if self._listen(_POLL_S):
                     step = self._plan()
             self._link.busy = bool(step or launched)
             if not self._link.busy:
                 self._listen(None)
                 continue
-            forward = (step, self._forward(step)) if step else None
+            forward = (step, *self._forward(step)) if step else None
             if launched:
                 self._complete(*launched)
             launched = self._sample(*forward) if forward else None
@@ -74,21 +84,24 @@ class Engine:
             step = step or self._scheduler.plan()
         return step
 
-    def _forward(self, step: Step) -> Tensor:
+    def _forward(self, step: Step) -> tuple[Tensor, PromptScores | None]:
         plan = self._runner.packer.pack(step)
         self._group.send_plan(plan)
-        return self._runner.forward(plan, partial(self._features.fill, step))
+        scores = PromptScores(step) if step.scored_rows else None
+        fill = partial(self._features.fill, step)
+        return self._runner.forward(plan, fill, scores.add if scores else None), scores
 
-    def _sample(self, step: Step, logits: Tensor) -> tuple[Step, SampledTokens]:
+    def _sample(self, step: Step, logits: Tensor, scores: PromptScores | None) -> _Launched:
         sampled = self._sampler.sample(step, logits)
         self._runner.share_tokens(len(logits), sampled.on_device)
-        return step, sampled
+        return _Launched(step, sampled, scores)
 
-    def _complete(self, step: Step, sampled: SampledTokens) -> None:
+    def _complete(self, step: Step, sampled: SampledTokens, scores: PromptScores | None) -> None:
         # Listening meanwhile lets a new request's image start through the encoder.
         while not sampled.ready():
             self._listen(_POLL_S)
-        self._report(self._scheduler.complete(step, *sampled.read()))
+        outputs = self._scheduler.complete(step, *sampled.read())
+        self._report(outputs, scores.read() if scores else ())
 
     def _listen(self, timeout_s: float | None) -> bool:
         """Hands the front's messages to the scheduler. Returns whether there were any."""
@@ -112,11 +125,13 @@ class Engine:
             self._report([])
         return bool(messages)
 
-    def _report(self, outputs: list[tuple[int, Token | None]]) -> None:
+    def _report(
+        self, outputs: list[tuple[int, Token | None]], scored: Iterable[Notice] = ()
+    ) -> None:
         self._scheduler.admit()
         notices, load = self._scheduler.take_notices(), self._scheduler.load()
         grammars = self._sampler.grammars
-        notices += grammars.take_refusals()
+        notices += [*grammars.take_refusals(), *scored]
         if grammars.compiling:
             load = msgspec.structs.replace(load, waiting=load.waiting + len(grammars.compiling))
         if notices or outputs or load != self._reported:

@@ -36,16 +36,19 @@ class Shape(NamedTuple):
     state_sequences: int = 0
     state_segments: int = 0
     state_chunks: int = 0
+    # The tokens once more, if there are LoRA adapters.
+    adapter_ids: int = 0
 
 
-_HEADER_INTS = len(Shape._fields) + 2
+_HEADER_INTS = len(Shape._fields) + 3
 
 
 @functools.lru_cache(256)
 def _offsets(shape: Shape) -> list[int]:
-    """Where tokens, positions, slots, last rows, each table, and the block numbers begin."""
-    tokens, axes, chunks, *tables = shape
-    sizes = [_HEADER_INTS, tokens, tokens * axes, tokens, chunks, *(4 * rows for rows in tables)]
+    """Where tokens, positions, slots, last rows, each table, adapters and the rest begin."""
+    tokens, axes, chunks, *tables, adapter_ids = shape
+    sizes = [_HEADER_INTS, tokens, tokens * axes, tokens, chunks]
+    sizes += [*(4 * rows for rows in tables), adapter_ids]
     # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
     return list(accumulate(size + -size % 4 for size in sizes))
 
@@ -56,13 +59,14 @@ class Header(NamedTuple):
     shape: Shape
     # Without padding.
     chunks: int
-    # The array ends with this many copy targets, then as many sources.
+    # The array ends with the block numbers, the scored rows, the copies' targets and their sources.
+    scored: int
     copies: int
 
     @classmethod
     def of(cls, plan: Tensor) -> "Header":
-        *shape, chunks, copies = plan[:_HEADER_INTS].tolist()
-        return cls(Shape(*shape), chunks, copies)
+        *shape, chunks, scored, copies = plan[:_HEADER_INTS].tolist()
+        return cls(Shape(*shape), chunks, scored, copies)
 
 
 @dataclass(frozen=True)
@@ -77,10 +81,13 @@ class Inputs:
     last_rows: Tensor
     attention: AttentionMetadata
     states: StateMetadata
+    # Each token's adapter. Empty if there are none.
+    adapter_ids: Tensor
 
     @classmethod
     def of(cls, plan: Tensor, shape: Shape) -> "Inputs":
-        _, tokens, positions, slots, last_rows, *flat, blocks = plan.tensor_split(_offsets(shape))
+        parts = plan.tensor_split(_offsets(shape))
+        _, tokens, positions, slots, last_rows, *flat, adapter_ids, blocks = parts
         tables = [table.view(-1, 4) for table in flat]
         return cls(
             tokens[: shape.tokens],
@@ -89,6 +96,7 @@ class Inputs:
             last_rows[: shape.chunks],
             AttentionMetadata(blocks, *tables[:3]),
             StateMetadata(blocks, *tables[3:]),
+            adapter_ids[: shape.adapter_ids],
         )
 
 
@@ -96,34 +104,44 @@ class Packer:
     """Writes steps as plans. With `bucketed`, each is padded to a shape that has a CUDA graph."""
 
     def __init__(
-        self, budget: Budget, *, wave: int, mrope: bool, state_blocks: int, bucketed: bool
+        self,
+        budget: Budget,
+        *,
+        wave: int,
+        mrope: bool,
+        state_blocks: int,
+        bucketed: bool,
+        adapters: bool,
     ) -> None:
         self.state_blocks = state_blocks
         self._budget = budget
         self._wave = wave
         self._axes = 3 if mrope else 1
         self._bucketed = bucketed
+        self._adapters = adapters
         self.chunk_buckets = _buckets(budget.requests, [1, 2, 4, 8, 16, 24], {32: 16, 256: 64})
         self._token_buckets = _buckets(budget.tokens, [16, 32, 48], {64: 64, 512: 128})
 
     def shapes(self) -> list[Shape]:
         """Every bucketed shape, the largest first."""
         mixed = map(self._mixed_shape, self._token_buckets)
-        return sorted([*mixed, *map(self._decode_shape, self.chunk_buckets)], reverse=True)
+        shapes = [*mixed, *map(self._decode_shape, self.chunk_buckets)]
+        return sorted(map(self._with_adapters, shapes), reverse=True)
 
     def capacity(self, max_model_len: int) -> int:
         """The length of the longest plan."""
         requests = self._budget.requests
         blocks = requests * (max_model_len // BLOCK_TOKENS + 3)
         states = (2 * requests + self._budget.snapshots) * self.state_blocks
-        return max(_offsets(shape)[-1] for shape in self.shapes()) + blocks + states
+        tail = blocks + states + self._budget.tokens
+        return max(_offsets(shape)[-1] for shape in self.shapes()) + tail
 
     def logit_rows(self, chunks: int) -> int:
         return _round_up(chunks, self.chunk_buckets) if self._bucketed else chunks
 
     def blank(self, shape: Shape) -> Tensor:
         """A plan that is all padding."""
-        return torch.from_numpy(_blank(Header(shape, shape.chunks, 0), 0))
+        return torch.from_numpy(_blank(Header(shape, shape.chunks, 0, 0), 0))
 
     def pack(self, step: Step) -> Tensor:
         chunks = step.chunks
@@ -150,13 +168,15 @@ class Packer:
             shape = self._mixed_shape(_round_up(len(tokens), self._token_buckets))
         else:
             shape = self._decode_shape(_round_up(len(tokens), self.chunk_buckets))
+        shape, adapter_ids = self._with_adapters(shape), array("i")
+        for chunk in chunks if self._adapters else ():
+            adapter_ids += array("i", [chunk.sequence.adapter]) * chunk.count
 
-        tail = attention.blocks + array("i", [*step.copies, *step.copies.values()])
-        plan, offsets = (
-            _blank(Header(shape, len(chunks), len(step.copies)), len(tail)),
-            _offsets(shape),
-        )
-        parts = tokens, positions, slots, last_rows, *tables, tail
+        rest = [*step.scored_rows, *step.copies, *step.copies.values()]
+        tail = attention.blocks + array("i", rest)
+        header = Header(shape, len(chunks), len(step.scored_rows), len(step.copies))
+        plan, offsets = _blank(header, len(tail)), _offsets(shape)
+        parts = tokens, positions, slots, last_rows, *tables, adapter_ids, tail
         for offset, part in zip(offsets, parts, strict=True):
             plan[offset : offset + len(part)] = part
         for features in step.features:
@@ -173,6 +193,9 @@ class Packer:
         if chunk.count == 1:
             return array("i", (first,) * 3)
         return array("i", np.arange(first, first + chunk.count, dtype=np.int32).repeat(3).tobytes())
+
+    def _with_adapters(self, shape: Shape) -> Shape:
+        return shape._replace(adapter_ids=shape.tokens) if self._adapters else shape
 
     def _decode_shape(self, tokens: int) -> Shape:
         splits, states = most_splits(tokens, self._wave), tokens if self.state_blocks else 0
@@ -198,7 +221,7 @@ def _state_saves(chunk: Chunk) -> tuple["array[int] | None", list[Save]]:
 def _blank(header: Header, tail: int) -> np.ndarray:
     tokens, positions, slots, last_rows, *_, end = _offsets(header.shape)
     plan = np.zeros(end + tail, np.int32)
-    plan[:_HEADER_INTS] = [*header.shape, header.chunks, header.copies]
+    plan[:_HEADER_INTS] = [*header.shape, *header[1:]]
     plan[tokens:positions] = NO_TOKEN
     plan[slots:last_rows] = -1
     return plan

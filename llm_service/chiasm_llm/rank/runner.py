@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from chiasm.planning.memory import SCORED_ROWS
 from chiasm_llm.rank.cache import Cache
 from chiasm_llm.rank.inputs import Header, Inputs, Packer, Shape
-from chiasm_llm.rank.model.decoder import Decoder
+from chiasm_llm.rank.model.decoder import Activations, Decoder
 
 
 class ModelRunner:
@@ -27,15 +28,24 @@ class ModelRunner:
         self._on_progress = on_progress
         spec, like, tokens = decoder.spec, decoder.embedding, packer.shapes()[0].tokens
         self._plan = like.new_zeros(packer.capacity(spec.max_positions), dtype=torch.int32)
-        self._residual = like.new_zeros(tokens, spec.hidden, dtype=torch.float32)
-        self._deepstack = self._residual.new_zeros(tokens, deepstack_levels, spec.hidden)
+        self._activations = Activations(
+            like.new_zeros(tokens, spec.hidden, dtype=torch.float32),
+            like.new_zeros(tokens, deepstack_levels, spec.hidden, dtype=torch.float32),
+            like.new_zeros(tokens, decoder.last_mixer_width),
+        )
         self._sampled = like.new_zeros(packer.chunk_buckets[-1], dtype=torch.int32)
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Inputs, Tensor]] = {}
 
-    def forward(self, plan: Tensor, fill: Callable[[Tensor, Tensor], None] | None = None) -> Tensor:
+    def forward(
+        self,
+        plan: Tensor,
+        fill: Callable[[Tensor, Tensor], None] | None = None,
+        score: Callable[[Tensor], None] | None = None,
+    ) -> Tensor:
         """Returns each chunk's logits.
 
         On rank 0, `fill` writes image rows into the embeddings, and into the DeepStack inputs.
+        `score` takes the logits of the plan's scored rows, a few at a time.
         """
         header, decoder = Header.of(plan), self._decoder
         on_device = self._plan[: len(plan)]
@@ -45,7 +55,7 @@ class ModelRunner:
         captured = self._graphs.get(header.shape)
         inputs = captured[1] if captured else Inputs.of(self._plan, header.shape)
 
-        residual, deepstack = self._buffers(header.shape)
+        residual, deepstack, _ = rows = self._buffers(header.shape)
         first_id = decoder.shard.vocab.start
         decoder.kernels.embed(residual, inputs.tokens, self._sampled, decoder.embedding, first_id)
         if fill is not None:
@@ -57,7 +67,18 @@ class ModelRunner:
             graph.replay()
             self._on_progress()
         else:
-            hidden = decoder.forward(residual, deepstack, inputs, self.cache, self._on_progress)
+            hidden = decoder.forward(rows, inputs, self.cache, self._on_progress)
+        end = len(plan) - 2 * header.copies
+        for start in range(end - header.scored, end, SCORED_ROWS):
+            wanted = on_device[start : min(end, start + SCORED_ROWS)]
+            # In a step of one-token chunks, every row has its hidden state already.
+            has_all = not header.shape.query_blocks
+            logits = decoder.logits(
+                hidden[wanted] if has_all else decoder.finish(rows, inputs, wanted)
+            )
+            if score is not None:
+                score(logits)
+            self._on_progress()
         return decoder.logits(hidden[: self.packer.logit_rows(header.chunks)])[: header.chunks]
 
     def share_tokens(self, chunks: int, tokens: Tensor | None = None) -> None:
@@ -76,9 +97,9 @@ class ModelRunner:
                 # NCCL's own threads go on calling CUDA meanwhile.
                 with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
                     hidden = self._decoder.forward(
-                        *self._buffers(shape), inputs, self.cache, self._on_progress
+                        self._buffers(shape), inputs, self.cache, self._on_progress
                     )
                 self._graphs[shape] = (graph, inputs, hidden)
 
-    def _buffers(self, shape: Shape) -> tuple[Tensor, Tensor]:
-        return self._residual[: shape.tokens], self._deepstack[: shape.tokens]
+    def _buffers(self, shape: Shape) -> Activations:
+        return Activations(*(buffer[: shape.tokens] for buffer in self._activations))

@@ -8,6 +8,7 @@ import torch
 
 from chiasm.device.hardware import choose_dtype, open_device, out_of_memory, require_kernels
 from chiasm.models import describe
+from chiasm.models.adapters import open_adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.planning.placement import place
 from chiasm.runtime import heap
@@ -44,7 +45,15 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
     try:
         dtype = choose_dtype(config.compute.dtype, device)
         build = RunnerBuilder(
-            checkpoint, spec, options, group, device, dtype, sharers, link.advance
+            checkpoint,
+            spec,
+            options,
+            group,
+            device,
+            dtype,
+            sharers,
+            link.advance,
+            open_adapters(config.adapters),
         )
         # Several ranks split the MLP by what the encoder has left. One can load meanwhile.
         if group.size > 1:

@@ -110,7 +110,7 @@ class Admission:
 
     def _follow(self, sequence: SequenceState, hit: Hit) -> bool:
         """Finds the leader that will cache the most of this prompt, and waits for it."""
-        if not self._cache.caches(sequence):
+        if not self._cache.caches(sequence) or sequence.unscored:
             return False
         # Waiting pays for a long enough text, and for any picture.
         picture_ends = [end for end in sequence.picture_ends() if end > hit.length]

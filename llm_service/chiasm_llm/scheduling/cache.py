@@ -52,10 +52,12 @@ class CacheManager:
         return -(-tokens // self._block_tokens) + self._state_blocks
 
     def find(self, sequence: SequenceState) -> Hit:
-        """The last token is always computed, for its logits, and so are rows already asked for."""
+        """Rows that were already asked for are computed, whatever is cached."""
         if not self.caches(sequence):
             return Hit()
-        upto = sequence.slices[0].position if sequence.slices else len(sequence.tokens) - 1
+        upto = sequence.reusable
+        if sequence.slices:
+            upto = min(upto, sequence.slices[0].position)
         hit = self._find_kv(sequence.prefixes, upto)
         return self._find_snapshot(sequence.prefixes, hit, upto) if self._state_blocks else hit
 

@@ -106,7 +106,8 @@ class Scheduler:
         work = [*((sequence, 1) for sequence in decodes), *prefills.items()]
         self._admission.prefill_queue.charge(work, next(iter(prefills), None))
         step, row = Step(self._cache.take_copies()), 0
-        for sequence, count in sorted(work, key=lambda item: item[1] > 1):
+        # The LoRA kernels are fastest where one adapter's rows are neighbours.
+        for sequence, count in sorted(work, key=lambda item: (item[1] > 1, item[0].adapter)):
             self._add_chunk(step, sequence, count, row)
             row += count
         for sequence in prefills:
@@ -306,6 +307,10 @@ class Scheduler:
         chunk = Chunk(sequence, start, count, rope_offset, sequence.blocks, tokens, samples)
         if start < sequence.prompt_tokens:
             chunk.positions = sequence.positions(start, stop)
+            if sequence.unscored:
+                scored = chunk.scored = sequence.unscored[: max(0, stop - sequence.unscored.start)]
+                step.scored_rows += range(row + scored.start - start, row + scored.stop - start)
+                sequence.unscored = sequence.unscored[len(scored) :]
         step.chunks.append(chunk)
 
     def _end(self, sequence: SequenceState) -> None:

@@ -48,7 +48,11 @@ class SequenceState:
         self.cache_points = submit.cache_points if has_state else []
         # The last mark lets the same prompt, asked again, compute a single token.
         marks = [*self.picture_ends(), *self.cache_points, self.prompt_tokens - 1]
-        self.prefixes = Prefixes(array("q", submit.keys), marks, block_tokens, submit.cache_salt)
+        # Each adapter computes other keys and values from the same tokens.
+        self.adapter, salt = submit.adapter, f"{submit.adapter} {submit.cache_salt}"
+        self.prefixes = Prefixes(array("q", submit.keys), marks, block_tokens, salt)
+        # The positions whose logits are still to score the prompt's next token.
+        self.unscored = range(0 if self.sampling.prompt_logprobs is None else marks[-1])
         # M-RoPE: three axes for each position up to the last picture's end. Later positions are
         # equal on all axes, and shifted by the delta.
         self.mrope_positions = array("i", submit.mrope_positions)
@@ -82,6 +86,11 @@ class SequenceState:
     @property
     def known(self) -> int:
         return len(self.tokens) + self.unread
+
+    @property
+    def reusable(self) -> int:
+        """How many positions may come from the cache, since nothing needs their logits."""
+        return self.unscored.start if self.unscored else len(self.tokens) - 1
 
     def picture_ends(self) -> list[int]:
         return [span.position + span.length for span in self.spans]

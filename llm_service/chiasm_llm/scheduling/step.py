@@ -39,6 +39,8 @@ class Chunk:
     positions: "array[int] | None" = None
     # None for a model without recurrent state.
     state: StatePlan | None = None
+    # Those of its positions whose logits score the prompt's next token.
+    scored: range = range(0)
 
 
 @dataclass(slots=True)
@@ -64,3 +66,5 @@ class Step:
     features: list[Features] = field(default_factory=list)
     # The device reads these until the step ends.
     spent_pages: list[int] = field(default_factory=list)
+    # The batch rows of all chunks' scored positions.
+    scored_rows: list[int] = field(default_factory=list)

@@ -56,13 +56,15 @@ def read_deltanet(read: LayerReader) -> DeltaNet:
 
 def _projection(read: LayerReader, parts: list[Rows]) -> Callable[[Tensor], tuple[Tensor, ...]]:
     """The small gates are never quantised. Beside an unquantised matrix, they join its product."""
-    qkvz = read.matrix(parts, range(read.spec.hidden))
-    gates = torch.cat(
-        [read.tensor(role, read.shard.value_heads) for role in ("delta_b", "delta_a")]
-    )
+    hidden = range(read.spec.hidden)
+    gate_parts = [Rows(role, read.shard.value_heads) for role in ("delta_b", "delta_a")]
+    qkvz = read.matrix(parts, hidden)
+    gates = torch.cat([read.tensor(part.role, part.rows) for part in gate_parts])
     gates = F.pad(gates, (0, 0, 0, -len(gates) % _OUTPUT_ALIGNMENT))
     if isinstance(qkvz, Tensor):
-        both, width = make_linear(read.kernels, torch.cat([qkvz, gates])), len(qkvz)
+        lora, width = read.lora(parts + gate_parts, hidden), len(qkvz)
+        both = make_linear(read.kernels, torch.cat([qkvz, gates]), lora=lora)
         return lambda x: both(x).tensor_split([width], 1)
-    large, small = make_linear(read.kernels, qkvz), make_linear(read.kernels, gates)
+    large = make_linear(read.kernels, qkvz, lora=read.lora(parts, hidden))
+    small = make_linear(read.kernels, gates, lora=read.lora(gate_parts, hidden))
     return lambda x: (large(x), small(x))

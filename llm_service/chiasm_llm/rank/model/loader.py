@@ -4,11 +4,12 @@ import dataclasses
 
 import torch
 
+from chiasm.device.adapters import AdapterWeights
 from chiasm.device.weights import Weights, with_progress
 from chiasm.models import DecoderSpec
 from chiasm.planning.cache import CacheLayout, cache_specs
 from chiasm.planning.sharding import Shard
-from chiasm_kernels import BLOCK_TOKENS, Kernels, Probes, select_kernels
+from chiasm_kernels import BLOCK_TOKENS, AdapterSelection, Kernels, Probes, select_kernels
 from chiasm_kernels.linear import make_head
 from chiasm_llm.rank.distributed.group import Group
 from chiasm_llm.rank.model.attention import Rotary, read_attention
@@ -65,21 +66,23 @@ def load_decoder(
     kernels: Kernels,
     *,
     fp8: bool = False,
+    adapters: AdapterWeights | None = None,
 ) -> Decoder:
     """With `fp8`, each layer's matrices are quantised as they are read."""
     shard, rotary = shards[group.rank], Rotary.of(spec, weights.device)
     embedding = weights.read(spec.tensors["embedding"], shard.vocab)
+    selection = AdapterSelection(embedding.new_zeros(1, dtype=torch.int32))
+    adapted = (adapters, selection) if adapters else None
     layers = [
-        _read_layer(LayerReader(spec, weights, shard, kernels, fp8, layer), rotary)
+        _read_layer(LayerReader(spec, weights, shard, kernels, fp8, layer, adapted), rotary)
         for layer in with_progress(spec.layers, "language model")
     ]
     head = embedding
     if spec.tensors["head"] in weights:
         head = weights.read(spec.tensors["head"], shard.vocab)
     final_norm = weights.read(spec.tensors["final_norm"])
-    return Decoder(
-        spec, shards, group, kernels, embedding, layers, final_norm, make_head(kernels, head)
-    )
+    parts = embedding, layers, final_norm, make_head(kernels, head)
+    return Decoder(spec, shards, group, kernels, *parts, selection if adapters else None)
 
 
 def _read_layer(read: LayerReader, rotary: Rotary) -> Layer:

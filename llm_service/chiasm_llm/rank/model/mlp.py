@@ -8,7 +8,7 @@ from torch import Tensor
 
 from chiasm_kernels import Linear, make_linear
 from chiasm_kernels.experts import ExpertWeights
-from chiasm_kernels.linear import Experts, make_experts, make_gated_mlp, make_head
+from chiasm_kernels.linear import Experts, make_experts, make_gated_mlp, make_head, with_lora
 from chiasm_kernels.quantized import Weight, like, tensors_of
 from chiasm_llm.rank.model.reader import LayerReader, Rows, scaled
 
@@ -45,11 +45,15 @@ def read_gated_mlp(read: LayerReader) -> GatedMlp:
     parts = [Rows("gate", own), Rows("up", own)]
     if "gate_up" in read.spec.tensors:
         parts = [Rows("gate_up", scaled(own, 1, start)) for start in (0, read.spec.mlp)]
-    gate_up = read.matrix(parts, hidden)
-    if read.whole_groups("down", own) == own:
-        down = read.matrix([Rows("down", hidden)], own)
-        return GatedMlp(make_gated_mlp(read.kernels, gate_up, down))
-    first, second = make_linear(read.kernels, gate_up, gated=True), read.output_linear("down", own)
+    gate_up, lora, down = (
+        read.matrix(parts, hidden),
+        read.lora(parts, hidden),
+        [Rows("down", hidden)],
+    )
+    if read.whole_groups("down", own) == own and not (lora or read.lora(down, own)):
+        return GatedMlp(make_gated_mlp(read.kernels, gate_up, read.matrix(down, own)))
+    first = make_linear(read.kernels, gate_up, gated=True, lora=lora)
+    second = read.output_linear("down", own)
     return GatedMlp(lambda x: second(first(x)))
 
 
@@ -70,9 +74,11 @@ def read_experts(read: LayerReader) -> MixtureOfExperts:
         per_token=spec.per_token,
         normalize=spec.normalize,
     )
-    router = torch.cat([read.tensor(role) for role in ("router", "shared_gate")[: 1 + spec.shared]])
+    gates = [Rows("router", range(spec.count)), Rows("shared_gate", range(1))][: 1 + spec.shared]
+    router = torch.cat([read.tensor(part.role) for part in gates])
+    head = make_head(read.kernels, F.pad(router, (0, 0, 0, -len(router) % _ROUTER_ALIGNMENT)))
     return MixtureOfExperts(
-        router=make_head(read.kernels, F.pad(router, (0, 0, 0, -len(router) % _ROUTER_ALIGNMENT))),
+        router=with_lora(read.kernels, head, read.lora(gates, hidden)),
         experts=make_experts(read.kernels, weights, read.spec.hidden, shared=spec.shared),
         shared=read_gated_mlp(read).linear if spec.shared else None,
     )

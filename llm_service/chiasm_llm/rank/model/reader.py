@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from chiasm.device.adapters import AdapterWeights
 from chiasm.device.quantized import INPUT_ALIGNMENT, Fp8Matrix, Int4Matrix, Matrix
 from chiasm.device.weights import Weights
 from chiasm.models import DecoderSpec
 from chiasm.models.shapes import layer_roles
 from chiasm.planning.sharding import Shard
-from chiasm_kernels import Kernels, Linear, make_linear
+from chiasm_kernels import AdapterSelection, Kernels, Linear, Lora, make_linear
+from chiasm_kernels.linear import with_lora
 from chiasm_kernels.quantized import Fp8Weight, Int4Weight, Weight
 
 
@@ -40,6 +42,7 @@ class LayerReader:
     kernels: Kernels
     fp8: bool
     layer: int
+    adapters: tuple[AdapterWeights, AdapterSelection] | None = None
 
     def tensor(self, role: str, *part: range, dtype: torch.dtype | None = None) -> Tensor:
         return self.weights.read(self._name(role), *part, dtype=dtype)
@@ -49,17 +52,27 @@ class LayerReader:
         bias = None
         if f"{parts[0].role}.bias" in self.spec.tensors:
             bias = torch.cat([self.tensor(f"{part.role}.bias", part.rows) for part in parts])
-        return make_linear(self.kernels, self.matrix(parts, range(self.spec.hidden)), bias)
+        hidden = range(self.spec.hidden)
+        return make_linear(
+            self.kernels, self.matrix(parts, hidden), bias, lora=self.lora(parts, hidden)
+        )
 
     def output_linear(self, role: str, inputs: range) -> Linear:
         """This rank's term of a projection back to the hidden state."""
-        held = self.whole_groups(role, inputs)
-        linear = make_linear(self.kernels, self.matrix([Rows(role, range(self.spec.hidden))], held))
+        held, parts = self.whole_groups(role, inputs), [Rows(role, range(self.spec.hidden))]
+        linear, lora = make_linear(self.kernels, self.matrix(parts, held)), self.lora(parts, inputs)
         if held == inputs:
-            return linear
+            return with_lora(self.kernels, linear, lora)
         # A rank's inputs can end inside a quantised group. The other rank's count as zero here.
         padding = (inputs.start - held.start, held.stop - inputs.stop)
-        return lambda x: linear(F.pad(x, padding))
+        return with_lora(self.kernels, lambda x: linear(F.pad(x, padding)), lora)
+
+    def lora(self, parts: Sequence[Rows], inputs: range) -> Lora | None:
+        """The adapters' updates to `matrix`. Being linear, they split among ranks as it does."""
+        if self.adapters is None:
+            return None
+        weights, selection = self.adapters
+        return selection.bind(weights.stack([(self._name(p.role), p.rows) for p in parts], inputs))
 
     def whole_groups(self, role: str, inputs: range) -> range:
         if not self.weights.is_quantized(self._name(role)):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
 from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
 from llguidance.numpy import fill_next_token_bitmask_par
 from torch import Tensor
@@ -14,7 +13,7 @@ from chiasm.core.errors import ChiasmError
 from chiasm.models.tokenizer import Tokenizer
 from chiasm_llm.messages import Abort, Refused, Submit, ToRank
 from chiasm_llm.rank.sampling.grammar_compiler import GrammarCompiler, refusal
-from chiasm_llm.rank.transfer import upload
+from chiasm_llm.rank.sampling.masks import rule_out
 from chiasm_llm.scheduling.sequence import SequenceState
 from chiasm_llm.scheduling.step import Step
 
@@ -84,10 +83,7 @@ class Grammars:
             elif matcher.is_accepting():
                 for token in request.stop_token_ids:
                     bits[token // 8] |= 1 << token % 8
-        shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
-        banned = (upload(~allowed, logits.device)[..., None] >> shifts & 1).flatten(1)
-        at = upload(np.array(rows), logits.device)
-        logits.index_add_(0, at, banned[:, : logits.shape[1]].float(), alpha=_OFF_GRAMMAR)
+        rule_out(logits, rows, allowed, _OFF_GRAMMAR)
 
     def _catch_up(self, sequence: SequenceState) -> LLMatcher:
         if (progress := self._sampling.get(sequence)) is None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from chiasm.core.generation import Logprobs
@@ -12,6 +13,7 @@ from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.tokenizer import load_tokenizer
 from chiasm_kernels import Kernels
 from chiasm_llm.rank.sampling.grammars import Grammars
+from chiasm_llm.rank.sampling.masks import AllowedTokens
 from chiasm_llm.rank.sampling.penalties import Penalties
 from chiasm_llm.rank.transfer import upload
 from chiasm_llm.scheduling.step import Step
@@ -49,11 +51,12 @@ class Sampler:
         self.grammars = Grammars(load_tokenizer(checkpoint), vocab)
         self._kernels = kernels
         self._penalties = Penalties()
+        self._allowed = AllowedTokens()
 
     def sample(self, step: Step, logits: Tensor) -> SampledTokens:
         """Call it once every earlier step is complete: penalties and grammars read their tokens."""
         settings: list[float] = []
-        seeds, positions, guided, wanted = [], [], [], {}
+        seeds, positions, guided, limited, wanted = [], [], [], [], {}
         for row, chunk in enumerate(step.chunks):
             sampling = chunk.sequence.sampling
             random = chunk.samples and sampling.temperature >= _MIN_TEMPERATURE
@@ -66,8 +69,10 @@ class Sampler:
             seeds.append(sampling.seed)
             generated = chunk.start + chunk.count - chunk.sequence.prompt_tokens
             positions.append(generated if random else 0)
-            if chunk.samples and sampling.top_logprobs is not None:
-                wanted[row] = sampling.top_logprobs
+            if chunk.samples and (sampling.logprob_token_ids or sampling.top_logprobs is not None):
+                wanted[row] = len(sampling.logprob_token_ids) or sampling.top_logprobs or 0
+            if chunk.samples and sampling.allowed_token_ids:
+                limited.append(row)
             if sampling.grammar and chunk.samples and not chunk.sequence.ended:
                 guided.append(row)
 
@@ -76,6 +81,8 @@ class Sampler:
             rows = upload(np.array(list(wanted)), device)
             unadjusted = logits[rows].log_softmax(-1)
         self._penalties.apply(step, logits)
+        if limited:
+            self._allowed.apply(step, limited, logits)
         if guided:
             self.grammars.apply(step, guided, logits)
         tokens = self._kernels.sample(
@@ -86,10 +93,24 @@ class Sampler:
         logprobs: tuple[Tensor, ...] = ()
         if wanted:
             chosen = unadjusted.gather(1, tokens[rows, None].clamp(min=0).long())[:, 0]
-            logprobs = (chosen, *unadjusted.topk(min(MAX_TOP_LOGPROBS, logits.shape[1])))
+            listed = [step.chunks[row].sequence.sampling.logprob_token_ids for row in wanted]
+            logprobs = (chosen, *_alternatives(unadjusted, listed))
         host_tokens, *host_logprobs = (t.to("cpu", non_blocking=True) for t in (tokens, *logprobs))
         event = torch.cuda.current_stream().record_event() if logits.is_cuda else None
         return SampledTokens(tokens, host_tokens, wanted, tuple(host_logprobs), event)
+
+
+def _alternatives(logprobs: Tensor, listed: list[list[int]]) -> tuple[Tensor, Tensor]:
+    """The values and ids of each row's `listed` tokens or, if it lists none, of its likeliest."""
+    best, ids = logprobs.topk(min(MAX_TOP_LOGPROBS, logprobs.shape[1]))
+    if not any(listed):
+        return best, ids
+    table = np.full((len(listed), max(ids.shape[1], *map(len, listed))), -1)
+    for row, own in zip(table, listed, strict=True):
+        row[: len(own)] = own
+    given = upload(table, logprobs.device)
+    ids = given.where(given >= 0, F.pad(ids, (0, table.shape[1] - ids.shape[1])))
+    return logprobs.gather(1, ids), ids
 
 
 def _keys(seeds: list[int], positions: list[int]) -> np.ndarray:
