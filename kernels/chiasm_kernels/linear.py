@@ -11,7 +11,7 @@ from chiasm_kernels import reference
 from chiasm_kernels.experts import ExpertWeights
 from chiasm_kernels.lora import Lora, LoraWeights
 from chiasm_kernels.probes import Operation, Probes, random_normal
-from chiasm_kernels.quantized import Fp8Weight, Int4Weight, Weight, tensors_of
+from chiasm_kernels.quantized import Fp8Weight, Weight, tensors_of
 from chiasm_kernels.selection import Kernels
 
 Linear = Callable[[Tensor], Tensor]
@@ -20,9 +20,8 @@ Experts = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
 
 # Between them, these batches reach each way in which a kernel multiplies.
 _PROBE_TOKENS = (1, 16, 32, 64, 100, 520)
-# Up to this batch, reading FP8 weights with scaled groups takes longer than multiplying them in 16
-# bits, so rounding the inputs would only cost accuracy.
-_MOST_UNROUNDED_TOKENS = 32
+# A single token's product is bound by reading the weights, so its input is never rounded to FP8.
+_ONE_TOKEN, _MANY_TOKENS = _PROBE_TOKENS[:1], _PROBE_TOKENS[1:]
 
 
 def make_linear(
@@ -48,10 +47,9 @@ def make_linear(
         return lambda x: reference.activate(linear(x), activation)
     if not _rounds_inputs(kernels, weight):
         return _bind(kernels, "quantized_linear", weight, bias=bias, gated=gated)
-    few, many = _by_batch(weight)
-    small = _bind(kernels, "quantized_linear", weight, few, bias=bias, gated=gated)
-    large = _bind(kernels, "w8a8_linear", weight, many, bias=bias, gated=gated)
-    return lambda x: small(x) if len(x) <= few[-1] else large(x)
+    small = _bind(kernels, "quantized_linear", weight, _ONE_TOKEN, bias=bias, gated=gated)
+    large = _bind(kernels, "w8a8_linear", weight, _MANY_TOKENS, bias=bias, gated=gated)
+    return lambda x: small(x) if len(x) == 1 else large(x)
 
 
 def with_lora(kernels: Kernels, base: Linear, lora: Lora | None, *, gated: bool = False) -> Linear:
@@ -71,14 +69,11 @@ def with_lora(kernels: Kernels, base: Linear, lora: Lora | None, *, gated: bool 
 def make_gated_mlp(kernels: Kernels, gate_up: Weight, down: Weight) -> Linear:
     """The down projection of SiLU of the gate projection, times the up projection."""
     first, second = make_linear(kernels, gate_up, gated=True), make_linear(kernels, down)
-    if not (
-        isinstance(down, Fp8Weight) and not down.grouped and _rounds_inputs(kernels, gate_up, down)
-    ):
+    if not _rounds_inputs(kernels, gate_up, down):
         return lambda x: second(first(x))
     # cuBLAS cannot gate its result, so the pass that rounds it for the next product does.
-    _, many = _by_batch(down)
-    ungated = _bind(kernels, "w8a8_linear", gate_up, many)
-    gating = _bind(kernels, "w8a8_linear", down, many, gated_input=True)
+    ungated = _bind(kernels, "w8a8_linear", gate_up, _MANY_TOKENS)
+    gating = _bind(kernels, "w8a8_linear", down, _MANY_TOKENS, gated_input=True)
     return lambda x: second(first(x)) if len(x) == 1 else gating(ungated(x))
 
 
@@ -106,13 +101,6 @@ def _rounds_inputs(kernels: Kernels, *weights: Weight) -> bool:
         isinstance(weight, Fp8Weight) and not any(size % 16 for size in weight.shape)
         for weight in weights
     )
-
-
-def _by_batch(weight: Fp8Weight | Int4Weight) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The probes' batches that keep their inputs in 16 bits, and those that round them."""
-    most = _MOST_UNROUNDED_TOKENS if isinstance(weight, Fp8Weight) and weight.grouped else 1
-    at = _PROBE_TOKENS.index(most) + 1
-    return _PROBE_TOKENS[:at], _PROBE_TOKENS[at:]
 
 
 def _bind(
