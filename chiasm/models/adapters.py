@@ -101,7 +101,8 @@ class Adapter:
         if not factors:
             raise self.refusal("holds no tensors.")
         shapes, fixed, updates = stored_shapes(spec), _fixed_matrices(spec), {}
-        for module, pair in factors.items():
+        for wrapped, pair in factors.items():
+            module = wrapped.replace(_WRAPPER, "")
             matrix = next((name for name in _spellings(spec, module) if name in shapes), None)
             if matrix is None:
                 raise self.refusal(f"adapts {module}, which this model lacks.{self._base_hint()}")
@@ -109,7 +110,7 @@ class Adapter:
                 raise self.refusal(f"adapts {module}, which Chiasm does not support. {_MERGE}")
             if len(pair) != 2 or matrix in updates:
                 raise self.refusal(f"does not hold one lora_A and one lora_B for {module}.")
-            rank, scale = self._rank_and_scale(module.rpartition(_WRAPPER)[2])
+            rank, scale = self._rank_and_scale(wrapped.rpartition(_WRAPPER)[2])
             outputs, inputs = shapes[matrix]
             for name, shape in ((pair["A"], (rank, inputs)), (pair["B"], (outputs, rank))):
                 if stored[name] != shape:
@@ -189,7 +190,7 @@ def base_model_of(folder: Path) -> str | None:
 
 def _spellings(spec: ModelSpec, module: str) -> Iterator[str]:
     """The names that a module's weight may have in the tensor maps, the likeliest first."""
-    name = module.replace(_WRAPPER, "") + ".weight"
+    name = f"{module}.weight"
     yield spec.canonical_name(name)
     # PEFT may have wrapped the language model alone, whose names then lack its place in the whole.
     if layer := re.fullmatch(r"(?:model\.)?(layers\..+)", name):

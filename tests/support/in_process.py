@@ -162,8 +162,8 @@ def _await_ready(info, task):
 
 
 @contextlib.contextmanager
-def serving_in_process(model, *, overlap=True, dtype="float32", lora_modules=None, **llm_options):
-    """Yields a gateway's clients, with `Server`'s view of the inner services."""
+def services_in_process(model, *, overlap=True, dtype="float32", lora_modules=None, **llm_options):
+    """Yields clients of the LLM service and its encoder, without a gateway."""
     common, own = CommonOptions(drain_timeout=0, lora_modules=lora_modules), EncoderOptions()
     compute = ComputeOptions(device="cpu", dtype=DType(dtype), canary_interval=1e5)
     llm = LlmOptions(**{"kv_cache_tokens": 8192, "max_batch_size": 16} | llm_options)
@@ -181,7 +181,16 @@ def serving_in_process(model, *, overlap=True, dtype="float32", lora_modules=Non
                 str(model), inner.llm_address, None, encoders, common, compute, llm, NodeOptions()
             )
             _await_ready(inner.load, stack.enter_context(_running(llm_service.serve(settings))))
-            gateway = stack.enter_context(gateway_in_process(model, inner.llm_address))
+        yield inner
+
+
+@contextlib.contextmanager
+def serving_in_process(model, **options):
+    """Yields a gateway's clients, with `Server`'s view of the inner services."""
+    with (
+        services_in_process(model, **options) as inner,
+        gateway_in_process(model, inner.llm_address) as gateway,
+    ):
         for name in ("load", "encoder_info", "wait_until_idle"):
             setattr(gateway, name, getattr(inner, name))
         yield gateway
