@@ -1,4 +1,4 @@
-"""A folder of pictures as a job's input."""
+"""A folder of pictures, documents and videos as a job's input."""
 
 import os
 import re
@@ -7,18 +7,20 @@ from pathlib import Path
 
 from chiasm.batch.inputs import Columns, Input
 from chiasm.core.errors import FatalError
+from chiasm.core.media import DOCUMENT_SUFFIXES, VIDEO_SUFFIXES
 
 _PICTURE = re.compile(
     r"\.(jpe?g|jpe|jfif|mpo|a?png|webp|gif|bmp|tiff?|avif|hei[cf]|hif|jp2|j2k)$", re.IGNORECASE
 )
+_OTHER_SUFFIXES = DOCUMENT_SUFFIXES | VIDEO_SUFFIXES
 
 
 class Folder:
-    """A `Source` with one input for each picture in a folder and its subfolders."""
+    """A `Source` with one input for each such file in a folder and its subfolders."""
 
     def __init__(self, path: Path, columns: Columns) -> None:
         if columns.prompt is None:
-            raise FatalError("Say what to ask about each picture with --prompt.")
+            raise FatalError("Say what to ask about each file with --prompt.")
         if columns.image or columns.id or columns.keep:
             raise FatalError("A folder has no columns for --image-column, --id-column or --keep.")
         self.folder = path
@@ -30,7 +32,10 @@ class Folder:
     def warnings(self) -> Iterator[str]:
         if self._skipped:
             count, example = len(self._skipped), min(self._skipped)
-            yield f"Ignoring {count} file(s) not named like pictures, such as {example}."
+            yield (
+                f"Ignoring {count} file(s) not named like pictures, PDFs or videos, "
+                f"such as {example}."
+            )
 
     def _walk(self, folder: Path, above: tuple[Path, ...]) -> Iterator[Input]:
         if (real := folder.resolve()) in above:  # a link that leads in a circle
@@ -48,7 +53,7 @@ class Folder:
             name = Path(entry).relative_to(self.folder).as_posix()
             if os.path.isdir(entry):
                 yield from self._walk(Path(entry), (*above, real))
-            elif _PICTURE.search(name):
+            elif _PICTURE.search(name) or Path(name).suffix.lower() in _OTHER_SUFFIXES:
                 yield Input(name, {"images": [f"./{name}"]})  # so that ~ and data: are just names
             else:
                 self._skipped.add(name)

@@ -32,6 +32,8 @@ class Input:
     kept: Json | None = None
     # `fields` as release 0.1.0 read them, where that differs. Its answers still count as done.
     earlier_fields: Json | None = None
+    # With --per-page, the page of its one document.
+    page: int | None = None
 
 
 class Source(Protocol):

@@ -14,6 +14,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from chiasm.batch.inputs import Columns, Id, Input
 from chiasm.batch.output import Output, Stored, digest
+from chiasm.batch.pages import Pages
 from chiasm.batch.sources import open_inputs
 from chiasm.batch.table_writers import WRITERS
 from chiasm.client.bulk import Bulk, in_flight_for
@@ -22,9 +23,11 @@ from chiasm.client.gateway import Gateway, Json, UnreachableError
 from chiasm.client.messages import inline, user_message, with_system
 from chiasm.client.pictures import is_url
 from chiasm.core.errors import ChiasmError, Code, FatalError, invalid
+from chiasm.core.media import Workers
 from chiasm.options import GatewayOptions
-from chiasm.options.client import BatchOptions, RequestOptions
+from chiasm.options.client import BatchOptions, Reading, RequestOptions
 from chiasm.runtime.launcher import DeploymentSettings
+from chiasm.runtime.status import Status
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +37,19 @@ _SHOWN_ERRORS = 10
 class BatchJob:
     """One run of `chiasm batch`, which goes on from whatever its output file already holds."""
 
-    def __init__(self, source: Path, options: BatchOptions, request: RequestOptions) -> None:
+    def __init__(
+        self, source: Path, options: BatchOptions, request: RequestOptions, reading: Reading
+    ) -> None:
         self._source = source
         self._options = options
         keep = tuple(dict.fromkeys(options.keep or ()))
         self._columns = Columns(options.prompt, options.image_column, options.id_column, keep)
         self._inputs = open_inputs(source, self._columns)
+        self._reading = reading
+        self._workers = Workers()
+        self._pages = Pages(self._inputs, self._workers, reading)
+        if options.per_page:
+            self._inputs = self._pages
         self._settings = _settings_of(options, request)
         # Sent with each request, but no part of the job's identity.
         self._routing: Json = {}
@@ -65,9 +75,9 @@ class BatchJob:
             settings = replace(settings, gateway=GatewayOptions(model_name=model))
         # With the name, a server that comes back with another model refuses the request.
         self._routing["model"] = model
-        kept = {"keep": sorted(self._columns.keep)} if self._columns.keep else {}
-        with Output(path, model, self._settings | kept) as self._output:
-            total = self._survey()
+        with self._workers, Output(path, model, self._identity()) as self._output:
+            with Status("Listing the inputs"):
+                total = self._survey()
             if self._done() < total:
                 with connect(settings, api_key) as gateway:
                     try:
@@ -76,18 +86,24 @@ class BatchJob:
                         raise FatalError(f"{error} Run the same command again to go on.") from None
         print(f"{path}: {self._summary()}", file=sys.stderr)
 
+    def _identity(self) -> Json:
+        """What shapes the rows. As in `_settings_of`, only what is set."""
+        others = {"keep": sorted(self._columns.keep), "per_page": self._options.per_page}
+        reading = self._reading.of_document() | self._reading.of_video()
+        return self._settings | reading | {name: value for name, value in others.items() if value}
+
     def _done(self) -> int:
         return self._counts["answered"] + self._counts["failed"]
 
     def _count(self, row: Stored) -> None:
-        self._counts.update(
-            answered=not row.failed, failed=row.failed, warned=row.warned, cut_short=row.cut_short
-        )
+        self._counts.update(answered=not row.failed, failed=row.failed, warned=row.warned)
+        self._counts[row.finish_reason] += 1
 
     def _summary(self) -> str:
         notes = {
             "failed": "--retry-errors asks again for those.",
-            "cut_short": "{:d} answer(s) were cut short by --max-tokens or the context's length.",
+            "length": "{:d} answer(s) were cut short by --max-tokens or the context's length.",
+            "repetition": "{:d} answer(s) were cut short because they repeated themselves.",
             "warned": '{:d} row(s) have a "warning".',
         }
         counts = self._counts
@@ -122,7 +138,7 @@ class BatchJob:
                 *(len(outdated), outdated[0]),
             )
         if not usable:
-            expected = "INPUT is a folder of pictures, a table, or a JSONL file."
+            expected = "INPUT is a folder of pictures, PDFs or videos, a table, or a JSONL file."
             raise FatalError(f"{self._source} has nothing to ask about. {problem or expected}")
         self._output.drop_errors(keep=errors)
         return total
@@ -153,8 +169,12 @@ class BatchJob:
         body = self._routing | self._settings | found.fields
         prompt, system = body.pop("prompt", ""), body.pop("system", None)
         asked = [user_message(prompt, body.pop("images", []))]
-        messages = with_system(body.get("messages", asked), system)
-        return body | {"messages": inline(messages, self._inputs.folder)}
+        messages = body.get("messages", asked)
+        if found.page:
+            messages[0]["content"][0] = self._pages.part(found)
+        else:
+            messages = inline(messages, self._inputs.folder, self._reading)
+        return body | {"messages": with_system(messages, system)}
 
     def record(self, found: Input, result: Json) -> None:
         if found.warning and "error" not in result:

@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
@@ -49,12 +50,12 @@ class Stored(NamedTuple):
     input_digest: str
     failed: bool
     warned: bool
-    cut_short: bool
+    finish_reason: str
 
     @classmethod
     def of(cls, row: Json) -> Self:
-        cut_short = row.get("finish_reason") == "length"
-        return cls(row["input_digest"], "error" in row, "warning" in row, cut_short)
+        reason = sys.intern(str(row.get("finish_reason", "")))
+        return cls(row["input_digest"], "error" in row, "warning" in row, reason)
 
 
 class Output:
@@ -147,8 +148,8 @@ class Output:
                 problem = f"was answered by {row.get('model')}, not {self._stamp['model']}"
             elif row.get("settings_digest") != self._stamp["settings_digest"]:
                 problem = (
-                    "was answered with another --prompt, --system, --json-schema, --keep or "
-                    "request setting such as --max-tokens"
+                    "was answered with another --prompt, --system, --json-schema, --keep, "
+                    "--per-page or request setting such as --max-tokens"
                 )
         if problem:
             raise FatalError(f"Line {number} of {self.path} {problem}. {_ELSEWHERE}")

@@ -1,28 +1,35 @@
 """`chiasm ask`: one question, with its answer streamed to the terminal."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
 import typer
 
 from chiasm.client.gateway import Gateway, Json, encode
-from chiasm.client.messages import inline, user_message
+from chiasm.client.messages import part_of
 from chiasm.client.pictures import read_picture
 from chiasm.core import images
 from chiasm.core.errors import ChiasmError, FatalError
+from chiasm.core.media import kind_of
+from chiasm.options.client import Reading
+from chiasm.runtime.status import Status
+
+_FILES = {"image_url": "picture", "file": "document", "video_url": "video"}
 
 
-def question_about(question: str, paths: Sequence[Path]) -> list[Json]:
-    """Checks the files' headers, so that a wrong one is reported before a model loads."""
+def question_about(question: str, paths: Sequence[Path], reading: Reading) -> list[Json]:
+    """Checks the pictures' headers, so that a wrong file is reported before a model loads."""
     files = [read_picture(path) for path in paths]
     for path, data in zip(paths, files, strict=True):
         try:
-            images.upright_size(data)
+            if kind_of(data) == "picture":
+                images.upright_size(data)
         except ChiasmError as error:
             raise FatalError(f"Cannot use {path}: {error}") from None
-    return inline([user_message(question, files)])
+    parts = [part_of(data, path, reading) for path, data in zip(paths, files, strict=True)]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]
 
 
 async def print_answer(gateway: Gateway, body: Json) -> None:
@@ -31,7 +38,7 @@ async def print_answer(gateway: Gateway, body: Json) -> None:
     finish_reason = None
     try:
         async with gateway:
-            async for chunk in gateway.stream(encode(body | {"stream": True})):
+            async for chunk in _chunks(gateway, body):
                 (choice,) = chunk["choices"]
                 finish_reason = choice["finish_reason"]
                 reasoning.write(choice["delta"].get("reasoning_content") or "")
@@ -48,6 +55,17 @@ async def print_answer(gateway: Gateway, body: Json) -> None:
             f"The model was still reasoning after {body['max_tokens']} tokens. Raise --max-tokens, "
             "or give --no-thinking or --thinking-token-budget."
         )
+
+
+async def _chunks(gateway: Gateway, body: Json) -> AsyncIterator[Json]:
+    """The answer's chunks. The terminal shows the wait for its first text."""
+    kinds = [_FILES[part["type"]] for part in body["messages"][-1]["content"][:-1]]
+    subject = "question" if not kinds else kinds[0] if len(kinds) == 1 else f"{len(kinds)} files"
+    with Status(f"Reading the {subject}") as status:
+        async for chunk in gateway.stream(encode(body | {"stream": True})):
+            if any(value for key, value in chunk["choices"][0]["delta"].items() if key != "role"):
+                status.close()
+            yield chunk
 
 
 class _Printer:

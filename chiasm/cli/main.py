@@ -1,6 +1,7 @@
 """The `chiasm` command."""
 
 import asyncio
+import os
 import signal
 import sys
 import threading
@@ -24,7 +25,14 @@ from chiasm.options import (
     NodeOptions,
     lmdeploy,
 )
-from chiasm.options.client import ApiKey, BatchOptions, ExportFormat, ModelOrUrl, RequestOptions
+from chiasm.options.client import (
+    ApiKey,
+    BatchOptions,
+    ExportFormat,
+    ModelOrUrl,
+    Reading,
+    RequestOptions,
+)
 from chiasm.options.command import SectionedHelp, command, new_app, showing_errors
 from chiasm.options.declaring import option
 from chiasm.options.serve import ServeOptions
@@ -48,6 +56,8 @@ def chiasm(
     """Serve vision-language models."""
     # Until a command says otherwise, SIGTERM cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 @app.command(cls=SectionedHelp)
@@ -90,13 +100,15 @@ def ask(
     model: ModelOrUrl,
     question: str,
     request: RequestOptions,
+    reading: Reading,
     common: CommonOptions,
     compute: ComputeOptions,
     llm: LlmOptions,
     launcher: LauncherOptions,
     encoder: EncoderOptions,
     image: Annotated[
-        list[Path] | None, typer.Option(help="A picture to ask about. May be repeated.")
+        list[Path] | None,
+        typer.Option("--image", "--file", help="A picture, PDF or video. May be repeated."),
     ] = None,
     api_key: ApiKey = None,
 ) -> None:
@@ -105,7 +117,7 @@ def ask(
     from chiasm.client.connect import connect
 
     set_up_logging("ask", common)
-    body = {"messages": question_about(question, image or [])} | request.fields()
+    body = {"messages": question_about(question, image or [], reading)} | request.fields()
     settings = DeploymentSettings(model, common, compute, encoder, llm, GatewayOptions(), launcher)
     with connect(settings, api_key) as gateway:
         asyncio.run(print_answer(gateway, body))
@@ -116,13 +128,14 @@ def ask(
 def batch(
     model: ModelOrUrl,
     source: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="A folder of pictures, a table or a JSONL file.")
+        Path, typer.Argument(metavar="INPUT", help="A folder, a table or a JSONL file.")
     ],
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The JSONL file to write, or to go on with.")
     ],
     own: BatchOptions,
     request: RequestOptions,
+    reading: Reading,
     common: CommonOptions,
     compute: ComputeOptions,
     llm: LlmOptions,
@@ -130,12 +143,12 @@ def batch(
     encoder: EncoderOptions,
     api_key: ApiKey = None,
 ) -> None:
-    """Answer a folder of pictures, a table or a JSONL file. Run it again to resume."""
+    """Answer a folder of pictures, PDFs and videos, a table or a JSONL file. Rerun to resume."""
     from chiasm.batch.job import BatchJob
 
     set_up_logging("batch", common)
     settings = DeploymentSettings(model, common, compute, encoder, llm, GatewayOptions(), launcher)
-    BatchJob(source, own, request).run(settings, api_key, output)
+    BatchJob(source, own, request, reading).run(settings, api_key, output)
 
 
 @app.command(cls=SectionedHelp)

@@ -91,8 +91,8 @@ class Gateway:
         async with self._request("/health"):
             pass
 
-    async def complete(self, body: bytes) -> Json:
-        async with self._request(_CHAT, body) as response:
+    async def complete(self, body: bytes, *, chat: bool = True) -> Json:
+        async with self._request(_CHAT if chat else "/v1/completions", body) as response:
             return self._parse(await response.read(), "choices")
 
     async def stream(self, body: bytes) -> AsyncGenerator[Json]:

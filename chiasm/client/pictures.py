@@ -1,4 +1,4 @@
-"""Turns what a user calls a picture (a path, a URL, a PIL image) into the bytes of a file."""
+"""Turns a picture, document or video (a path, a URL, a PIL image) into the bytes of a file."""
 
 import base64
 import io
@@ -32,8 +32,10 @@ def is_data_url(picture: object) -> bool:
     return isinstance(picture, str) and picture[:5].lower() == "data:"
 
 
-def read_picture(picture: object, folder: Path = Path()) -> bytes:
-    """The bytes of an image file. A relative path starts at `folder`."""
+def read_picture(
+    picture: object, folder: Path = Path(), max_bytes: int = MAX_REQUEST_BYTES
+) -> bytes:
+    """The bytes of its file. A relative path starts at `folder`."""
     try:
         match picture:
             case bytes():
@@ -46,9 +48,9 @@ def read_picture(picture: object, folder: Path = Path()) -> bytes:
             case str() if is_url(picture):
                 # In its own thread, because the caller's may already run an event loop.
                 with ThreadPoolExecutor(1) as thread:
-                    return thread.submit(uvloop.run, _download(picture)).result()
+                    return thread.submit(uvloop.run, _download(picture, max_bytes)).result()
             case str() | os.PathLike():
-                return _read_file(folder / os.path.expanduser(picture))
+                return _read_file(folder / os.path.expanduser(picture), max_bytes)
         reason = "a picture is a path, a URL, bytes or a PIL image"
     except aiohttp.TooManyRedirects:
         reason = "its server redirects too often"
@@ -64,15 +66,15 @@ def read_picture(picture: object, folder: Path = Path()) -> bytes:
     raise ChiasmError(Code.INVALID_IMAGE, f"Cannot read {name!s:.200}: {reason}.")
 
 
-def _read_file(path: Path) -> bytes:
+def _read_file(path: Path, max_bytes: int) -> bytes:
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):  # reading a pipe may never end
         raise ValueError("it is not a regular file")
-    _check_size(status.st_size)
+    _check_size(status.st_size, max_bytes)
     return path.read_bytes()
 
 
-async def _download(url: str) -> bytes:
+async def _download(url: str, max_bytes: int) -> bytes:
     data = bytearray()
     async with (
         aiohttp.ClientSession(
@@ -85,13 +87,13 @@ async def _download(url: str) -> bytes:
     ):
         async for chunk in response.content.iter_any():
             data += chunk
-            _check_size(len(data))
+            _check_size(len(data), max_bytes)
     return bytes(data)
 
 
-def _check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_REQUEST_BYTES:
-        raise ValueError(f"it is over the limit of {MAX_REQUEST_BYTES} bytes")
+def _check_size(size_bytes: int, max_bytes: int) -> None:
+    if size_bytes > max_bytes:
+        raise ValueError(f"it is over the limit of {max_bytes} bytes")
 
 
 def _as_file(image: Image.Image) -> bytes:

@@ -21,7 +21,7 @@ class Response:
     reasoning_content: str = ""
     generate_token_len: int = 0
     input_token_len: int = 0
-    finish_reason: Literal["stop", "length", "error"] | None = None
+    finish_reason: Literal["stop", "length", "repetition", "error"] | None = None
     token_ids: list[int] = field(default_factory=list)
     # For each token, its log-probability and those of the likeliest tokens, by id.
     logprobs: list[dict[int, float]] | None = None

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import weakref
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, Self, overload
@@ -13,17 +13,23 @@ from tqdm import tqdm
 
 from chiasm.client.bulk import in_flight_for
 from chiasm.client.gateway import Gateway, Json
-from chiasm.core.errors import ChiasmError, FatalError
+from chiasm.core.errors import HTTP_STATUS, ChiasmError, Code, FatalError
 from chiasm.lmdeploy_compat import engine
 from chiasm.lmdeploy_compat.answers import Response, Streamed, Whole, joined
 from chiasm.lmdeploy_compat.background import responses
 from chiasm.lmdeploy_compat.features import VisionEncoder
 from chiasm.lmdeploy_compat.prompts import GenerationConfig, Prompt, body_of, is_single, messages_of
+from chiasm.lmdeploy_compat.scores import Scored, is_token_ids, mean_loss, scoring_body
 from chiasm.runtime.launcher import PrivateDeployment
 
 log = logging.getLogger(__name__)
 
-_REQUEST_KEYWORDS = ("chat_template_kwargs", "mm_processor_kwargs", "thinking_token_budget")
+_REQUEST_KEYWORDS = (
+    "chat_template_kwargs",
+    "mm_processor_kwargs",
+    "repetition_detection",
+    "thinking_token_budget",
+)
 
 Configs = GenerationConfig | Sequence[GenerationConfig] | None
 
@@ -69,6 +75,7 @@ class Pipeline:
             os.fspath(model_path), options, next(filter(None, names), None)
         )
         logging.getLogger("chiasm").setLevel(settings.common.log_level.upper())
+        self._adapters = list(settings.common.adapters())
         self._timeout_s = settings.common.request_timeout
         self._in_flight = in_flight_for(settings.batch_size)
         try:
@@ -186,13 +193,44 @@ class Pipeline:
     def session(self) -> Session:
         return Session()
 
+    def get_ppl(self, input_ids: Any, *, adapter_name: str | None = None) -> list[float]:
+        """Each input's mean negative log-likelihood, in nats: the logarithm of its perplexity.
+
+        An input is a list of token ids, a string, or a prompt with pictures or messages.
+        """
+        self._check_alive()
+        inputs = [input_ids] if is_token_ids(input_ids) else _listed(input_ids)
+        model, system = self._model_field(adapter_name), self._template.meta_instruction
+
+        def body(given: Any) -> Json:
+            return scoring_body(given, system) | model
+
+        arrivals = self._send(Scored, [partial(body, given) for given in inputs])
+        with contextlib.closing(arrivals):
+            scored = sorted(arrivals, key=lambda response: response.index)
+        for response in scored:
+            if response.error_code:
+                is_ours = HTTP_STATUS[Code(response.error_code)] >= 500
+                message = f"Input {response.index} cannot be scored. {response.error_message}"
+                raise (RuntimeError if is_ours else ValueError)(message)
+        return [mean_loss(response) for response in scored]
+
+    def _model_field(self, adapter_name: str | None) -> Json:
+        if adapter_name and adapter_name not in self._adapters:
+            loaded = ", ".join(self._adapters) or "none"
+            raise ValueError(f"adapter_name is {adapter_name!r}, but the adapters are: {loaded}.")
+        return {"model": adapter_name} if adapter_name else {}
+
     def _start(
         self, kind: type[Whole], prompts: list[Any], given: Configs, others: dict[str, Any]
     ) -> Generator[Response]:
         self._check_alive()
-        fields = _request_fields(others)
+        fields = _request_fields(others) | self._model_field(others.pop("adapter_name", None))
         configs = _configs(given, len(prompts), others)
         bodies = [partial(self._body, *pair, fields) for pair in zip(prompts, configs, strict=True)]
+        return self._send(kind, bodies)
+
+    def _send(self, kind: type[Whole], bodies: Sequence[Callable[[], Json]]) -> Generator[Response]:
         gateway = Gateway(self._services.url, self._timeout_s, None, self._services.check_alive)
         return responses(gateway, self._in_flight, kind, bodies)
 
@@ -231,8 +269,6 @@ def _request_fields(others: dict[str, Any]) -> Json:
 
 
 def _configs(given: Configs, count: int, others: dict[str, Any]) -> Sequence[GenerationConfig]:
-    if others.pop("adapter_name", None):
-        raise ValueError("adapter_name is not supported. Merge the adapter into the checkpoint.")
     if not others.pop("do_preprocess", True):
         raise ValueError("do_preprocess=False is not supported. /v1/completions takes raw prompts.")
     # 0.5.3 takes sampling settings as keywords too, where there is no gen_config.

@@ -126,7 +126,7 @@ class Checkpoint:
     def damaged(self, path: Path, problem: str) -> FatalError:
         """The error for a broken file, with how to get it again. `problem` begins with a verb."""
         remedy = "Copy or download it again."
-        if self._in_hub_cache():
+        if self.in_hub_cache():
             remedy = (
                 f"Fetch it again with: hf download {self.name} {path.name} "
                 f"--revision {self.folder.name} --force-download"
@@ -136,7 +136,7 @@ class Checkpoint:
     def fetch_weights(self) -> list[Path]:
         """The weight files that transformers would load. A hub model's are downloaded first."""
         files = self._present_weights()
-        if self._in_hub_cache() and not (files and all(map(Path.is_file, files))):
+        if self.in_hub_cache() and not (files and all(map(Path.is_file, files))):
             files = self._download_weights()
         files = files or max(
             self._weight_layouts(), key=len, default=[self.folder / _WEIGHT_FILES[0]]
@@ -162,7 +162,7 @@ class Checkpoint:
             tokenizer_digest=_json_digest([tokenizer, added_tokens]) if tokenizer else "",
         )
 
-    def _in_hub_cache(self) -> bool:
+    def in_hub_cache(self) -> bool:
         return self.folder.parent.name == "snapshots" and not Path(self.name).expanduser().is_dir()
 
     def _weight_layouts(self) -> Iterator[list[Path]]:
@@ -203,7 +203,7 @@ class Checkpoint:
         indexes = {name for name in present if name.endswith(".json")}
         own = {n for n in indexes if set(self.json(n).get("weight_map", {}).values()) == set(used)}
         # A hub snapshot gets the indexes of all formats, with or without their shards.
-        if unused := sorted(present - set(used) - (indexes if self._in_hub_cache() else own)):
+        if unused := sorted(present - set(used) - (indexes if self.in_hub_cache() else own)):
             log.warning(
                 "%s holds more than one save. Like transformers, Chiasm loads %s and ignores %s.",
                 *(self.name, _some(used), _some(unused)),
@@ -213,14 +213,25 @@ class Checkpoint:
         found = [name for name in _ADAPTER_FILES if (self.folder / name).exists()]
         if not found:
             return
-        base = self.json("adapter_config.json").get("base_model_name_or_path") or "its base model"
-        message = (
-            f"{self.name} holds a LoRA adapter ({found[0]}), which Chiasm cannot apply. Merge it "
-            f"into {base} with PEFT's merge_and_unload(), and serve the saved result."
+        if not (self.folder / "config.json").is_file():
+            raise AdapterGivenError(self)
+        raise FatalError(
+            f"{self.name} holds both a model's config.json and a LoRA adapter ({found[0]}). To "
+            f"apply the adapter, give its base as MODEL, with --lora-modules NAME={self.name}. To "
+            "serve the weights here as they are, move the adapter_* files away."
         )
-        if (self.folder / "config.json").is_file():
-            message += " To serve the weights here as they are, move the adapter_* files away."
-        raise FatalError(message)
+
+
+class AdapterGivenError(FatalError):
+    """MODEL is a LoRA adapter. `chiasm serve` then looks for its base."""
+
+    def __init__(self, files: Checkpoint) -> None:
+        base = files.json("adapter_config.json").get("base_model_name_or_path") or "its base"
+        super().__init__(
+            f"{files.name} is a LoRA adapter. Give {base} as MODEL, with "
+            f"--lora-modules NAME={files.name}."
+        )
+        self.files = files
 
 
 def _differ(ours: str, theirs: str) -> bool:

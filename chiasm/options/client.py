@@ -10,9 +10,12 @@ from typing import Annotated, Any
 import typer
 
 from chiasm.core.limits import MAX_TILES
+from chiasm.core.media.limits import DEFAULT_DPI, MAX_DPI, MAX_FPS, MAX_FRAMES
 from chiasm.options.declaring import option, positive
 
 WAIT_S = 600.0
+# At least 256 tokens in a loop, which is more than a page's dot leaders or a table's empty rows.
+_LOOP = {"min_pattern_size": 32, "max_pattern_size": 512, "min_count": 8}
 
 
 def _with_scheme(model: str) -> str:
@@ -42,6 +45,35 @@ class ExportFormat(StrEnum):
 
 
 @dataclass(frozen=True)
+class Reading:
+    """How documents and videos are read. A message part's own settings outrank these."""
+
+    pages: Annotated[
+        str | None, option("Client", "The pages of each document, as in 1-3,7. Default: all.")
+    ] = None
+    dpi: Annotated[
+        int | None,
+        option("Client", f"A PDF's resolution. Default: {DEFAULT_DPI}.", min=1, max=MAX_DPI),
+    ] = None
+    fps: Annotated[
+        float | None,
+        option("Client", "Frames per second of video. Default: the model's.", min=0, max=MAX_FPS),
+    ] = None
+    max_frames: Annotated[
+        int | None,
+        option(
+            "Client", "The most frames of a video. Default: the model's.", min=1, max=MAX_FRAMES
+        ),
+    ] = None
+
+    def of_document(self) -> dict[str, Any]:
+        return _set_in({"pages": self.pages, "dpi": self.dpi})
+
+    def of_video(self) -> dict[str, Any]:
+        return _set_in({"fps": self.fps, "max_frames": self.max_frames})
+
+
+@dataclass(frozen=True)
 class RequestOptions:
     """The request fields that `ask` and `batch` can set."""
 
@@ -66,6 +98,12 @@ class RequestOptions:
     max_pixels: Annotated[
         int | None, option("Client", "Qwen models shrink pictures with more pixels.", min=1)
     ] = None
+    repetition_detection: Annotated[
+        bool, option("Client", "End an answer that repeats a passage eight times in a row.")
+    ] = False
+    adapter: Annotated[
+        str | None, option("Client", "The name of the LoRA adapter that answers.")
+    ] = None
 
     def fields(self) -> dict[str, Any]:
         """Only what is set, so that a new option leaves the digests of old jobs as they are."""
@@ -78,6 +116,8 @@ class RequestOptions:
                 "thinking_token_budget": self.thinking_token_budget,
                 "max_dynamic_patch": self.max_dynamic_patch,
                 "mm_processor_kwargs": pixels or None,
+                "repetition_detection": _LOOP if self.repetition_detection else None,
+                "model": self.adapter,
             }
         )
 
@@ -94,6 +134,9 @@ class BatchOptions:
     json_schema: Annotated[
         Path | None, option("Batch", "A file with the JSON Schema that answers must follow.")
     ] = None
+    per_page: Annotated[
+        bool, option("Batch", "Ask about each page of a PDF or TIFF by itself.")
+    ] = False
     image_column: Annotated[
         str | None, option("Batch", "The column or key with the pictures. Default: image.")
     ] = None

@@ -25,7 +25,7 @@ class Children:
     def __init__(self, common: CommonOptions, compute: ComputeOptions) -> None:
         # The address of each child's probes and metrics, by the child's name.
         self.monitors: dict[str, str] = {}
-        self._common = common
+        self.common = common
         self._compute = compute
         self._services: list[Supervised] = []
         # Not a TemporaryDirectory, which any forked child of a user's script deletes as it exits.
@@ -45,7 +45,7 @@ class Children:
         """`name` is gateway, llm, llm-N or encoder-N, and `title` is what the log calls it."""
         monitor = self.monitors[name] = self.address(f"{name}.monitor")
         module = f"chiasm_{name.partition('-')[0]}"
-        line = [*to_arguments(self._common), *arguments, f"--monitor={monitor}"]
+        line = [*to_arguments(self.common), *arguments, f"--monitor={monitor}"]
         # Only the gateway needs the API keys, so other children do not inherit them.
         fixed = {FOLDER_VARIABLE: str(checkpoint.folder), "CHIASM_API_KEYS": "", **(env or {})}
 

@@ -10,6 +10,7 @@ from typing import Self
 
 from chiasm.core.errors import FatalError
 from chiasm.models import describe
+from chiasm.models.adapters import open_adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.overrides import link_files, overridden
 from chiasm.observe.observer import MONITORS_VARIABLE
@@ -25,12 +26,15 @@ from chiasm.options import (
 )
 from chiasm.options.serve import ServeOptions
 from chiasm.planning.placement import place_services
+from chiasm.runtime.base_model import open_base
 from chiasm.runtime.children import EXIT_S, Children
+from chiasm.runtime.status import Status
 from chiasm.runtime.supervisor import Supervised
 from chiasm.transport.addresses import listen
 from chiasm.transport.probe import responds
 
 _POLL_S = 0.1
+_PARTS = {"encoder": "vision tower", "llm": "language model", "gateway": "tokenizer"}
 
 
 @dataclass(frozen=True)
@@ -72,9 +76,11 @@ class Deployment:
         self.url = self._gateway.url
         try:
             self._start()
-            while not self._is_up():
-                self.check(restart=False)
-                time.sleep(_POLL_S)
+            with Status("Starting") as status:
+                while stage := self._stage():
+                    status.text = stage
+                    self.check(restart=False)
+                    time.sleep(_POLL_S)
         except BaseException:
             self.stop()
             raise
@@ -104,11 +110,15 @@ class Deployment:
     def _gateway_options(self) -> GatewayOptions:
         return self._settings.gateway
 
-    def _is_up(self) -> bool:
+    def _stage(self) -> str | None:
+        """What start-up is waiting for."""
         monitors = self._children.monitors
-        if not all(responds(monitor, "/readyz", 2) for monitor in monitors.values()):
-            return False
-        return "gateway" not in monitors or responds(self.url, "/health", 2)
+        waiting = [name for name, url in monitors.items() if not responds(url, "/readyz", 2)]
+        if parts := dict.fromkeys(_PARTS[name.partition("-")[0]] for name in waiting):
+            return f"Loading {', '.join(parts)}"
+        if "gateway" in monitors and not responds(self.url, "/health", 2):
+            return "Warming up"
+        return None
 
     def _start(self) -> None:
         s, children = self._settings, self._children
@@ -118,8 +128,9 @@ class Deployment:
         if leads := s.nodes.node_rank == 0:  # to fail before a download
             listen(self._gateway.host, self._gateway.port).close()
             self._gateway.read_api_keys()
-        published, overrides = Checkpoint.open(s.model, s.common.revision), s.serve.overrides()
-        checkpoint = overridden(published, overrides, children.folder / "model")
+        published, children.common, self._gateway = open_base(s.model, s.common, self._gateway)
+        open_adapters(children.common.adapters())  # to fail before the weights' download
+        checkpoint = overridden(published, s.serve.overrides(), children.folder / "model")
         count = s.launcher.encoders if describe(checkpoint).vision and leads else 0
         ranks, devices = place_services(
             s.compute.device, s.encoder.encoder_device, tp * replicas, count

@@ -13,7 +13,7 @@ import pytest
 from chiasm.batch.job import BatchJob
 from chiasm.core.errors import FatalError
 from chiasm.lmdeploy_compat.engine import settings_of
-from chiasm.options.client import BatchOptions, RequestOptions
+from chiasm.options.client import BatchOptions, Reading, RequestOptions
 from tests.support.fake_gateway import answer_to
 from tests.support.faking import Fake
 from tests.support.pictures import file_of, image_part, picture, user
@@ -44,7 +44,7 @@ def batch(target, source, out, *options, status=0, env=None):
 
 def run(url, source, out, **options):
     """As `batch`, in this process."""
-    job = BatchJob(source, BatchOptions(**options), RequestOptions())
+    job = BatchJob(source, BatchOptions(**options), RequestOptions(), Reading())
     job.run(settings_of(url, {}, None), None, out)
 
 

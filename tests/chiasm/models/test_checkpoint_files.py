@@ -79,7 +79,7 @@ def test_an_adapter_is_refused_with_the_remedy(tmp_path, with_base):
         fill(tmp_path, [SINGLE])
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
     (tmp_path / "adapter_model.safetensors").touch()
-    with pytest.raises(FatalError, match=r"LoRA adapter.*Merge it into org/base") as caught:
+    with pytest.raises(FatalError, match=r"LoRA adapter.*--lora-modules NAME=") as caught:
         Checkpoint.open(str(tmp_path))
     assert ("move the adapter_* files away" in str(caught.value)) == with_base
 
