@@ -29,6 +29,7 @@ _AS_IT_IS = ImageLimits(max_tiles=1, min_pixels=1, max_pixels=MAX_RESIZED_PIXELS
 _TOKENS_BESIDE_IMAGE, _TOKENS_BESIDE_TILE, _ANSWER_TOKENS = 12, 3, 1024
 # Below this, ordinary print cannot be read.
 _LEAST_ADVISED_DPI = 50
+_NO_VIDEO = "it is a video, and this model reads none. Send frames as pictures."
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ def plan_of(vision: VisionSpec, image: Image) -> TilePlan:
         if excerpt.times_s or excerpt.time_position is not None or excerpt.dpi > MAX_DPI:
             raise invalid(f"its excerpt of a page must have no times, and at most {MAX_DPI} dpi.")
         return vision.tiler.plan(*excerpt.size, image.limits)
+    if vision.frame_sampler is None:
+        raise invalid(_NO_VIDEO)
     if len(excerpt.times_s) != vision.patch_frames or not all(map(math.isfinite, excerpt.times_s)):
         raise invalid(f"its excerpt must have a page, or {vision.patch_frames} finite times.")
     return vision.tiler.plan(*excerpt.size, _AS_IT_IS)
@@ -143,7 +146,7 @@ class MediaPlanner:
             lower = range(_LEAST_ADVISED_DPI, dpi if document.scalable else 0)
             if fitting := _most(lower, plans_at, room):
                 advice.append(f"dpi {fitting}")
-            raise _too_long(f"document's {len(pages)} page(s)", tokens, advice, room)
+            raise _too_long(f"The document's {_counted(len(pages), 'page')}", tokens, advice, room)
         excerpts = [
             Excerpt(document.size_at(extent, dpi), page, dpi if document.scalable else 0)
             for page, extent in zip(pages, extents, strict=True)
@@ -159,7 +162,7 @@ class MediaPlanner:
         self, data: bytes, limits: ImageLimits, selection: Selection, room: Room | None
     ) -> PlannedFile:
         if (sampler := self._vision.frame_sampler) is None:
-            raise invalid("it is a video, and this model reads none. Send frames as pictures.")
+            raise invalid(_NO_VIDEO)
         info = Video(self._workers, data).info()
 
         def plans_of(max_frames: int | None) -> list[TilePlan]:
@@ -173,7 +176,7 @@ class MediaPlanner:
         if room and (tokens := plans[0].rows * len(plans)) >= room.tokens:
             fitting = _most(range(1, frames), plans_of, room)
             advice = [f"max_frames {fitting}"] if fitting else []
-            raise _too_long(f"video's {frames} frames", tokens, advice, room)
+            raise _too_long(f"The video's {_counted(frames, 'frame')}", tokens, advice, room)
         excerpts = [
             Excerpt(
                 video.size,
@@ -206,11 +209,15 @@ def _most(values: range, plans_for: Callable[[int], Sequence[TilePlan]], room: R
     return values[fitting - 1] if fitting else None
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def _too_long(what: str, tokens: int, advice: list[str], room: Room) -> ChiasmError:
     remedy = "Lower max_pixels or max_dynamic_patch."
     if advice:
         remedy = f"It would fit with {', or with '.join(advice)}."
     left = max(0, room.tokens)
     return context_exceeded(
-        room.limit, f"The {what} make {tokens} tokens, and {left} are left. {remedy} {room.reason}"
+        room.limit, f"{what} would take {tokens} tokens, and {left} are left. {remedy} {room.reason}"
     )

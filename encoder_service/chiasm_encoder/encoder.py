@@ -26,7 +26,7 @@ from chiasm.planning.encoder_memory import CHUNK_ROWS
 from chiasm_encoder.batcher import Batcher, EncodeTask
 from chiasm_encoder.cache import ENTRY_BYTES, ExpiringCache, LruCache
 from chiasm_encoder.files import FileStore, MissingFileError, StoredFile
-from chiasm_encoder.preprocessor import Preprocessor
+from chiasm_encoder.preprocessor import Preprocessor, Tiles
 from chiasm_encoder.runner import Rows, TileResult
 
 log = logging.getLogger(__name__)
@@ -308,9 +308,7 @@ class Encoder:
         if isinstance(content, _Picture):
             groups = self._preprocessor.tiles(*content, plan, wanted, early)
         else:
-            assert content.file is not None
-            frames = content.file.render(content.excerpt)
-            groups = iter([self._preprocessor.tiles_of_frames(frames, plan, wanted)])
+            groups = iter([self._tiles_of_part(content, plan, wanted)])
         for tiles in groups:
             tasks = []
             for tile, pixels in tiles.items():
@@ -321,6 +319,12 @@ class Encoder:
                     )
                 )
             self.batcher.submit(tasks)
+
+    def _tiles_of_part(self, part: _Part, plan: TilePlan, wanted: list[int]) -> Tiles:
+        assert part.file is not None
+        if part.excerpt.page:
+            return self._preprocessor.tiles_of_page(part.file.page(part.excerpt), plan, wanted)
+        return {0: self._preprocessor.tile_of_frames(part.file.frames(part.excerpt), plan)}
 
 
 def _digest(data: bytes) -> bytes:

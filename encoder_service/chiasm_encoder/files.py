@@ -16,7 +16,7 @@ class MissingFileError(Exception):
 
 
 class StoredFile:
-    """A document or a video."""
+    """A document or a video. Its methods block."""
 
     def __init__(self, workers: Workers, data: bytes, digest: bytes) -> None:
         self.nbytes = len(data)
@@ -26,14 +26,14 @@ class StoredFile:
         self._document = Document(workers, data, digest)
         self._video = Video(workers, data, digest)
 
-    def render(self, excerpt: Excerpt) -> list[Pixels]:
-        """A page, or each of a patch's frames. It blocks."""
-        if not excerpt.page:
-            return [self._video.frame_at(time_s) for time_s in excerpt.times_s]
+    def frames(self, excerpt: Excerpt) -> list[Pixels]:
+        return [self._video.frame_at(time_s) for time_s in excerpt.times_s]
+
+    def page(self, excerpt: Excerpt) -> Pixels:
         pixels = self._document.render(excerpt.page, excerpt.dpi)
         if pixels.size != excerpt.size:
             raise invalid(f"page {excerpt.page} is {pixels.size}, and not {excerpt.size}.")
-        return [pixels]
+        return pixels
 
 
 class FileStore:

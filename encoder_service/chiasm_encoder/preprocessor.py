@@ -95,21 +95,25 @@ class Preprocessor:
         """From uint8 [height, width, 3] on the device."""
         return self._cut(pixels, plan, wanted, self._resize_on_gpu, lambda pixels: pixels)
 
-    def tiles_of_frames(
-        self, frames: Sequence[Pixels], plan: TilePlan, wanted: Sequence[int]
-    ) -> Tiles:
-        """From a rendered page, or from the frames that one of the tower's patches spans."""
-        each = [self._tiles_of_frame(frame, plan, wanted) for frame in frames]
-        if len(each) == 1:
-            return each[0]
-        return {tile: torch.stack([tiles[tile] for tiles in each], 2) for tile in wanted}
+    def tiles_of_page(self, page: Pixels, plan: TilePlan, wanted: Sequence[int]) -> Tiles:
+        if self._on_gpu:
+            return self._upload_and_cut(_levels(page), plan, wanted)
+        picture = Image.frombytes("RGB", page.size, page.data)
+        return self._cut(picture, plan, wanted, self._resize_on_cpu, _to_tensor)
 
-    def _tiles_of_frame(self, frame: Pixels, plan: TilePlan, wanted: Sequence[int]) -> Tiles:
-        if not self._on_gpu:
-            picture = Image.frombytes("RGB", frame.size, frame.data)
-            return self._cut(picture, plan, wanted, self._resize_on_cpu, _to_tensor)
-        levels = np.frombuffer(frame.data, np.uint8).reshape(frame.size[1], frame.size[0], 3)
-        return self._upload_and_cut(torch.from_numpy(levels), plan, wanted)
+    def tile_of_frames(self, frames: Sequence[Pixels], plan: TilePlan) -> Tensor:
+        """From the frames that one of the tower's patches spans.
+
+        Video processors resize with torch, which rounds some pixels unlike Pillow. Frames mostly
+        shrink, so doing it on the host also makes the upload small.
+        """
+        width, height = plan.resized
+        mode = "bilinear" if self._spec.resize_filter == "bilinear" else "bicubic"
+        planes = (_levels(frame).permute(2, 0, 1)[None] for frame in frames)
+        resized = [F.interpolate(x, (height, width), mode=mode, antialias=True) for x in planes]
+        tile = torch.cat(resized).permute(2, 3, 0, 1).contiguous().squeeze(2)
+        with self._device_lock:
+            return self._copier.upload([tile])[0]
 
     def _tiles_of_any_file(self, data: bytes, plan: TilePlan, wanted: Sequence[int]) -> Tiles:
         return self._upload_and_cut(_to_tensor(images.decode(data)), plan, wanted)
@@ -178,6 +182,11 @@ def _centre_on_white(pixels: Tensor, tile_px: int) -> Tensor:
         return pixels
     padding = (0, 0, across // 2, across - across // 2, down // 2, down - down // 2)
     return F.pad(pixels, padding, value=255)
+
+
+def _levels(pixels: Pixels) -> Tensor:
+    width, height = pixels.size
+    return torch.from_numpy(np.frombuffer(pixels.data, np.uint8).reshape(height, width, 3))
 
 
 def _to_tensor(picture: Image.Image) -> Tensor:

@@ -13,6 +13,7 @@ import transformers as tf
 
 from chiasm.device.weights import Weights
 from chiasm.models import describe
+from chiasm.models.adapters import open_adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.options import ComputeOptions, EncoderOptions
 from chiasm_encoder import service
@@ -55,16 +56,18 @@ class Qwen:
         return tower
 
     @contextlib.asynccontextmanager
-    async def encoder(self, device="cpu", dtype="float32", **options):
-        compute = ComputeOptions(device=device, dtype=dtype)
-        encoder = service.load(
-            self.checkpoint, self.spec, compute, EncoderOptions(**options)
-        ).encoder
+    async def encoder(self, device="cpu", dtype="float32", adapters=None, **options):
+        compute, own = ComputeOptions(device=device, dtype=dtype), EncoderOptions(**options)
+        self.loaded = service.load(
+            self.checkpoint, self.spec, compute, own, open_adapters(adapters or {})
+        )
+        encoder = self.loaded.encoder
         batching = asyncio.ensure_future(encoder.batcher.run())
         try:
             yield encoder
         finally:
             batching.cancel()
+            encoder.files.workers.close()
 
     @torch.inference_mode()
     def features(self, picture, device="cpu", dtype=torch.float32, **options):
