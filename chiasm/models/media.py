@@ -219,5 +219,6 @@ def _too_long(what: str, tokens: int, advice: list[str], room: Room) -> ChiasmEr
         remedy = f"It would fit with {', or with '.join(advice)}."
     left = max(0, room.tokens)
     return context_exceeded(
-        room.limit, f"{what} would take {tokens} tokens, and {left} are left. {remedy} {room.reason}"
+        room.limit,
+        f"{what} would take {tokens} tokens, and {left} are left. {remedy} {room.reason}",
     )

@@ -6,7 +6,6 @@ import io
 import re
 from unittest import mock
 
-import av
 import numpy as np
 import pytest
 import torch
@@ -20,7 +19,6 @@ from chiasm_encoder import service
 from chiasm_encoder.files import MissingFileError
 from chiasm_encoder.runner import TowerRunner
 from chiasm_kernels import selection
-from tests.support import repacking
 from tests.support.media import numbered_pdf, rendered, video_of
 from tests.support.pictures import file_of, picture
 
@@ -76,6 +74,8 @@ def test_pages_give_the_features_of_their_renderings(write_qwen, device, dtype, 
 @DEVICES
 @pytest.mark.parametrize("name", ["qwen2.5", "qwen3"])
 def test_frames_give_transformers_features(write_qwen, name, device, dtype, tolerance):
+    import av
+
     qwen, data = write_qwen(name), video_of([picture(n, 190, 130) for n in range(4)], rate=2)
     with av.open(io.BytesIO(data)) as container:
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
@@ -141,6 +141,8 @@ def test_adapters_equal_peft_and_are_cached_apart(
 
 
 def test_a_quantised_tower_is_dequantised(write_qwen, tmp_path, monkeypatch):
+    from tests.support import repacking
+
     qwen, image = write_qwen("qwen3"), picture(1, 96, 64)
     monkeypatch.setattr(repacking, "QUANTISED", re.compile(r".*blocks.*(qkv|proj|fc\d)\.weight"))
 

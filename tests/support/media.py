@@ -4,7 +4,6 @@ import base64
 import io
 from fractions import Fraction
 
-import av
 import numpy as np
 import pypdfium2
 from PIL import Image
@@ -56,6 +55,8 @@ def video_of(
     frames, format="mp4", codec="libx264", rate=10, *, times_ms=None, rotation=0, gop=12, **options
 ):
     """`options` are the muxer's. `times_ms` gives each frame a time of its own."""
+    import av  # tests of documents run without it
+
     file = io.BytesIO()
     with av.open(file, "w", format=format, container_options=options) as container:
         track = container.add_stream(codec, rate, _QUICK.get(codec))

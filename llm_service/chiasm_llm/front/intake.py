@@ -43,8 +43,7 @@ class CheckedImage:
     rows: int
     # The (time, height, width) in which the rows lie, for M-RoPE.
     grid: Grid | None
-    # The file's number in its request, by which errors name it, and its SHA-256.
-    file_index: int = 0
+    # The file's SHA-256.
     file_digest: bytes = b""
     # Its request's, for the encoder's cache.
     cache_salt: str = ""
@@ -64,10 +63,8 @@ class Intake:
         checked = []
         # The excerpts of a document or a video share one object, which is hashed once.
         digests: dict[int, bytes] = {}
-        index = -1
-        for image in given:
-            if image.excerpt is None or id(image.data) not in digests:
-                index += 1
+        for index, image in enumerate(given):
+            if id(image.data) not in digests:
                 digests[id(image.data)] = hashlib.sha256(image.data).digest()
             try:
                 rows, grid, recipe = self._measure(image)
@@ -75,7 +72,7 @@ class Intake:
                 raise error.about_image(index) from None
             file_digest = digests[id(image.data)]
             digest = hashlib.sha256(file_digest + recipe.encode()).digest()
-            checked.append(CheckedImage(image, digest, rows, grid, index, file_digest))
+            checked.append(CheckedImage(image, digest, rows, grid, file_digest))
         return checked
 
     def check(self, request: int, generation: Generation, checked: list[CheckedImage]) -> Submit:

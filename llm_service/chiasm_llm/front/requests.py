@@ -251,7 +251,7 @@ class Requests:
                     timeline.first_rows = timeline.first_rows or time.monotonic()
                     self._send(arrived)
         except ChiasmError as error:
-            self.fail(request, error.about_image(image.file_index))
+            self.fail(request, error.about_image(fetch.image))
         except Exception as error:
             log.exception("fetching features failed")
             self.fail(request, internal(error))
