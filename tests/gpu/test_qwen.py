@@ -12,7 +12,7 @@ from tests.support.servers import serving
 
 pytestmark = pytest.mark.gpu
 
-SMALL = "--kv-cache-tokens=8192", "--max-batch-size=16", "--require-kernels"
+SMALL = "--kv-cache-tokens=131072", "--max-batch-size=16", "--require-kernels"
 # A shape, and how it is quantised. The last has the head sizes of the published Qwen3.5.
 CASES = [
     ("tiny-qwen2.5-vl", None),
@@ -31,9 +31,9 @@ def test_bfloat16_errs_at_most_twice_as_much_as_transformers(
     if form:
         model, exact = quantise(model, tmp_path, form)
     with _serving(model, "--dtype=bfloat16") as server:
-        # The second round resumes from the prefix cache.
+        # In the second round, the long prompts resume from the prefix cache.
         replies = [ask_all(server) for _ in range(2)]
-    assert all(reply.usage.prompt_tokens_details.cached_tokens for reply in replies[1])
+    assert all(reply.usage.prompt_tokens_details.cached_tokens for reply in replies[1][:4])
     assert_error_within_twice_transformers(
         exact, torch.bfloat16, *replies, fp8=form == "fp8-blocks"
     )
