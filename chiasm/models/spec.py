@@ -102,6 +102,8 @@ class ModelSpec:
     vision: VisionSpec | None
     # The token that the chat template writes for an image, and that fills its spans.
     placeholder: str = ""
+    # The token at a video's feature rows, if that is another one.
+    video_placeholder: str = ""
     # Tokens that end a turn if the vocabulary has them, besides those that the checkpoint names.
     stop_tokens: tuple[str, ...] = (
         "</s>",

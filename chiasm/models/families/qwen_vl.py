@@ -129,6 +129,7 @@ def _describe(
             config["vision_config"], image_processor(checkpoint), video_processor(checkpoint)
         ),
         placeholder=PLACEHOLDER,
+        video_placeholder="<|video_pad|>",
         renames=_RENAMES,
         reasoning_parser=reasoning_parser,
     )

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 
 import msgspec
 
-from chiasm.core.errors import ChiasmError, prompt_too_long
+from chiasm.core.errors import ChiasmError, Code, prompt_too_long
 from chiasm.core.generation import Generation, Logprobs, Token
 from chiasm.core.limits import MAX_CHOICES
 from chiasm.models.tokenizer import Tokenizer
@@ -127,7 +127,7 @@ class Answers:
     async def _generate(
         self, generation: Generation, prompt: Prompt, caller: Caller
     ) -> AsyncIterator[AsyncGenerator[list[Token]]]:
-        """The LLM service's errors count images. The client is told of the files that it sent."""
+        """The LLM service numbers the files that it got. The client is told what it called them."""
         try:
             async with contextlib.aclosing(self._llm.generate(generation, caller)) as batches:
                 yield batches
@@ -135,7 +135,8 @@ class Answers:
             if not (found := re.match("Image ([0-9]+): ", error.message)):
                 raise
             cause = ChiasmError(error.code, error.message[found.end() :], error.param)
-            raise cause.about(prompt.labels[int(found[1]) - 1].name) from None
+            files = list(dict.fromkeys(prompt.labels))
+            raise cause.about(files[int(found[1]) - 1].name) from None
 
 
 def _generation(job: Job, prompt: Prompt, choice: int, limit: int) -> Generation:
@@ -162,6 +163,9 @@ def _generation(job: Job, prompt: Prompt, choice: int, limit: int) -> Generation
 
 def _prompt_scores(prompt: Prompt, found: list[Logprobs]) -> Iterator[list[PromptScore]]:
     logprobs: list[Logprobs | None] = [None, *found]
+    if len(logprobs) != len(prompt.ids):
+        message = "The LLM service did not score the prompt. It may be of an older release."
+        raise ChiasmError(Code.BACKEND_UNAVAILABLE, message)
     for span in prompt.spans:
         logprobs[span.position : span.position + span.length] = [None] * span.length
     for start in range(0, len(prompt.ids), _SCORES_AT_ONCE):

@@ -46,6 +46,7 @@ class ServedModel:
         self, checkpoint: Checkpoint, options: GatewayOptions, adapters: Iterable[Adapter] = ()
     ) -> None:
         self.spec = spec = describe(checkpoint)
+        self.model_type = str(checkpoint.json("config.json").get("model_type", ""))
         # Replies carry the first.
         self.names = [*filter(None, [options.model_name]), *listed(options.served_model_name)]
         self.names = list(dict.fromkeys(self.names)) or [checkpoint.name]

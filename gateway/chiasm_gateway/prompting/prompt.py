@@ -90,7 +90,8 @@ class PromptEncoder:
         self, rendered: RenderedPrompt, files: Sequence[PlannedFile], labels: Sequence[Label]
     ) -> Prompt:
         text, row_ranges = self._lay_out(rendered.text, files)
-        ids, spans = self._expand(self._controls.encode(text), row_ranges)
+        of_video = [file.kind == "video" for file in files for _ in file.images]
+        ids, spans = self._expand(self._controls.encode(text), row_ranges, of_video)
         return Prompt(
             ids,
             [image for file in files for image in file.images],
@@ -159,7 +160,9 @@ class PromptEncoder:
             first_image += len(file.images)
         return "".join(pieces), row_ranges
 
-    def _expand(self, short: list[int], ranges: list[_RowRange]) -> tuple[list[int], list[Span]]:
+    def _expand(
+        self, short: list[int], ranges: list[_RowRange], of_video: list[bool]
+    ) -> tuple[list[int], list[Span]]:
         """Repeats each placeholder once for each feature row of its span."""
         ids: list[int] = []
         spans, done = [], 0
@@ -167,7 +170,8 @@ class PromptEncoder:
             at = short.index(self._tokenizer.controls[self._spec.placeholder], done)
             ids += short[done:at]
             spans.append(Span(image, row_start, len(ids), length))
-            ids += [short[at]] * length
+            video_id = self._tokenizer.controls.get(self._spec.video_placeholder, short[at])
+            ids += [video_id if of_video[image] else short[at]] * length
             done = at + 1
         return ids + short[done:], spans
 

@@ -32,6 +32,9 @@ COMMON = {
     "logit_bias": {"5": 1},
     "bad_words": ["a"],
     "stop_token_ids": [5],
+    "prompt_logprobs": 1,
+    "allowed_token_ids": [5, 64, 90],
+    "repetition_detection": {"max_pattern_size": 2, "min_count": 9},
     "repetition_penalty": 1.1,
     "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}},
     "stream": True,
@@ -40,7 +43,7 @@ BODIES = {
     "/v1/chat/completions": COMMON
     | {
         "messages": [
-            user(image_part(FILE, detail="low"), "Hi"),
+            user(image_part(FILE, detail="low", pages="1", dpi=72), "Hi"),
             {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f"}}]},
             {"role": "tool", "tool_call_id": "1", "content": "2"},
         ],

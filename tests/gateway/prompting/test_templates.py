@@ -1,8 +1,11 @@
 """Prompts against those that transformers writes from the same template and messages."""
 
 import copy
+import io
 import json
 
+import av
+import numpy as np
 import pytest
 import transformers
 
@@ -13,6 +16,7 @@ from chiasm_gateway.api.openai.chat import ChatCompletions
 from chiasm_gateway.generation.model import ServedModel
 from tests.support import configs
 from tests.support.gateways import prepared
+from tests.support.media import numbered_frame, video_of, video_part
 from tests.support.pictures import image_part, picture, user
 
 FIRST, SECOND = picture(1, 333, 250), picture(2, 70, 500)
@@ -117,6 +121,29 @@ def test_qwens_own_templates_token_for_token(real, name):
     assert model.renderer.template.tool_syntax == syntax
     thinks = {"qwen2_5_vl": "optional", "qwen3_vl": "optional", "qwen3_5_nothink": "none"}
     assert job_for(model, CHAT).thinking == thinks.get(name, "open")
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5_think"])
+def test_a_videos_prompt_token_for_token(real, name):
+    folder, processor = real
+    file = configs.shared(f"qwen/{name}.jinja")
+    video = video_of(map(numbered_frame, range(37)), rate=10)
+    with av.open(io.BytesIO(video)) as container:
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode()])
+    messages = [user("Before", video_part(video), FIRST, "After")]
+    as_theirs = [user("Before", {"type": "video"}, {"type": "image"}, "After")]
+    variables = {"add_vision_id": True}
+    text = processor.tokenizer.apply_chat_template(
+        as_theirs,
+        chat_template=file.read_text(),
+        tokenize=False,
+        add_generation_prompt=True,
+        **variables,
+    )
+    metadata = [{"fps": 10, "total_num_frames": 37}]
+    expected = processor(text=text, images=[FIRST], videos=[frames], video_metadata=metadata)
+    job = job_for(served(folder, chat_template=str(file)), messages, chat_template_kwargs=variables)
+    assert "Video 1" in text and job.prompts[0].ids == list(expected["input_ids"][0])
 
 
 def test_an_effort_becomes_the_nearest_that_the_template_takes(qwen_folder):

@@ -77,6 +77,7 @@ def create_app(gateway: Gateway, health: Health) -> FastAPI:
             "owned_by": "chiasm",
             "root": gateway.model.adapters.get(gateway.model.adapter_for(name), first),
             "parent": None if name in gateway.model.names else first,
+            "model_type": gateway.model.model_type,
             "max_model_len": limit,
             "kernel_fallbacks": {k: v for _, i in replicas for k, v in i.kernel_fallbacks.items()},
         }

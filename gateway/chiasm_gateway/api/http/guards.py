@@ -12,10 +12,8 @@ from chiasm_gateway.api.auth import ApiKeys
 from chiasm_gateway.api.http.app import DIALECTS
 from chiasm_gateway.api.http.dialect import Dialect
 from chiasm_gateway.api.http.exchange import ORIGIN, QUOTA, error_response
-from chiasm_gateway.api.http.pages import PATHS
+from chiasm_gateway.api.http.pages import NEED_NO_KEY
 from chiasm_gateway.api.records import Records
-
-_NEED_NO_KEY = {"/health", "/livez", "/readyz", "/metrics", *PATHS}
 
 
 def guarded(app: ASGIApp, keys: ApiKeys, origins: list[str], records: Records) -> ASGIApp:
@@ -39,7 +37,7 @@ def guarded(app: ASGIApp, keys: ApiKeys, origins: list[str], records: Records) -
 def _authenticated(app: ASGIApp, keys: ApiKeys, records: Records) -> ASGIApp:
     async def authenticated(scope: Scope, receive: Receive, send: Send) -> None:
         respond = app
-        if scope["path"] not in _NEED_NO_KEY:
+        if scope["path"] not in NEED_NO_KEY:
             headers = dict(scope["headers"])
             try:
                 given = (headers.get(name, b"") for name in (b"authorization", b"x-api-key"))

@@ -8,19 +8,23 @@ from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 
 from chiasm.core.errors import Code
+from chiasm_gateway.api.http.examples import EXAMPLES
 from chiasm_gateway.api.http.exchange import json_response
 from chiasm_gateway.validation import Fields, Json
 
+_STATIC = resources.files(__package__) / "static"
 _FILES = {
     "/": "playground.html",
     "/docs": "docs.html",
-    **{f"/static/{name}": name for name in ("docs.js", "dom.js", "playground.js", "style.css")},
+    **{f"/static/{f.name}": f.name for f in _STATIC.iterdir() if f.name.endswith((".js", ".css"))},
 }
-PATHS = (*_FILES, "/openapi.json")
+NEED_NO_KEY = {"/health", "/livez", "/readyz", "/metrics", "/openapi.json", *_FILES}
 
 _HEADERS = {
     # Even if a text did become markup, it could neither run nor load anything.
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' data:; media-src data:; frame-ancestors 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
@@ -47,7 +51,7 @@ def takes(body: type) -> Json:
 def add_pages(app: FastAPI, bodies: Sequence[type[Fields]]) -> None:
     async def page(request: Request) -> Response:
         name = _FILES[request.scope["path"]]
-        content = resources.files(__package__).joinpath("static", name).read_bytes()
+        content = (_STATIC / name).read_bytes()
         return Response(content, headers=_HEADERS, media_type=mimetypes.guess_type(name)[0])
 
     async def openapi(request: Request) -> Response:
@@ -66,12 +70,23 @@ def _document(app: FastAPI, bodies: Sequence[type[Fields]]) -> Json:
     )
     document["components"] = {
         "schemas": schemas["$defs"] | {"Error": _ERROR},
-        "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        "securitySchemes": {
+            "key": {"type": "http", "scheme": "bearer"},
+            "anthropicKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+        },
     }
-    document["security"] = [{}, {"key": []}]
     failure = {"required": ["error"], "properties": {"error": {"$ref": _SCHEMAS + "Error"}}}
-    for route in document["paths"].values():
+    for path, route in document["paths"].items():
+        # Any route takes either header. Its own protocol's comes first.
+        keys: list[Json] = [{"key": []}, {"anthropicKey": []}]
+        keys = keys[::-1] if path.startswith("/v1/messages") else keys
+        request, reply = EXAMPLES[path]
         for operation in route.values():
+            operation["security"] = [] if path in NEED_NO_KEY else [*keys, {}]
+            if request:
+                operation["requestBody"]["content"]["application/json"]["example"] = request
+            kind = "text/plain" if isinstance(reply, str) else "application/json"
+            operation["responses"]["200"]["content"][kind]["example"] = reply
             operation["responses"] = {
                 "200": operation["responses"]["200"],
                 "default": {

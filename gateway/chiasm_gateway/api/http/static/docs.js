@@ -1,8 +1,9 @@
-// Renders openapi.json: the routes, then each body as a table.
+// Renders openapi.json: each route with an example, then each body as a table.
 import { byId, element } from "./dom.js";
 
 const BOUNDS = {
   minimum: "≥",
+  exclusiveMinimum: ">",
   maximum: "≤",
   exclusiveMaximum: "<",
   maxLength: "length ≤",
@@ -33,15 +34,39 @@ function table(heads, rows) {
   return element("table", {}, row("th", heads), ...rows.map((cells) => row("td", cells)));
 }
 
-function routes(paths) {
-  const rows = Object.entries(paths).flatMap(([path, methods]) =>
-    Object.entries(methods).map(([method, operation]) => {
-      const body = operation.requestBody?.content["application/json"].schema;
-      const route = element("code", {}, `${method.toUpperCase()} ${path}`);
-      return [route, body ? typeOf(body) : "", operation.description ?? ""];
-    }),
+const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+
+function curl(path, operation, request) {
+  const url = new URL(`.${path.replace("{name}", "NAME")}`, location.href);
+  const scheme = api.components.securitySchemes[Object.keys(operation.security[0] ?? {})[0]];
+  const words = [`curl ${url}`];
+  if (scheme) words.push(scheme.name ? `-H "${scheme.name}: $KEY"` : '-H "Authorization: Bearer $KEY"');
+  if (request) words.push('-H "Content-Type: application/json"', `-d '${shown(request.example)}'`);
+  return words.join(" \\\n  ");
+}
+
+function route(path, method, operation) {
+  const request = operation.requestBody?.content["application/json"];
+  const reply = Object.values(operation.responses[200].content).find((content) => content.example);
+  const title = [element("code", {}, `${method.toUpperCase()} ${path}`), element("span", {}, operation.description)];
+  const key = operation.security.length ? "The key is needed only if the server has --api-keys." : "It needs no key.";
+  return element(
+    "details",
+    { className: "route", open: path === "/v1/chat/completions" },
+    element("summary", {}, ...title),
+    element("p", {}, ...(request ? ["Its body is a ", ...typeOf(request.schema), ". "] : []), key),
+    element("h3", {}, "Request"),
+    element("pre", {}, curl(path, operation, request)),
+    element("h3", {}, "Reply"),
+    element("pre", {}, shown(reply.example)),
   );
-  return [element("h2", {}, "Routes"), table(["Route", "Body", "Answer"], rows)];
+}
+
+function routes(paths) {
+  const sections = Object.entries(paths).flatMap(([path, methods]) =>
+    Object.entries(methods).map(([method, operation]) => route(path, method, operation)),
+  );
+  return [element("h2", {}, "Routes"), ...sections];
 }
 
 function body([name, schema]) {

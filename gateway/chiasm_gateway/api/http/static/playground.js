@@ -1,41 +1,37 @@
 // A chat over the public API, with nothing that another client could not ask for.
+import { Answer } from "./answer.js";
+import { Attachment } from "./attachment.js";
+import { drawBoxes } from "./boxes.js";
+import { call, events } from "./client.js";
 import { byId, element } from "./dom.js";
 
+// Each turn as { message, files }.
 let history = [];
-// The pictures of the next message, each as { url, figure }.
+// The files of the next message.
 let attached = [];
 let running = null;
+let modelType = "";
 
-async function call(path, options = {}) {
-  const key = byId("key").value.trim();
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
-  if (response.ok) return response;
-  if (response.status === 401) byId("key-label").hidden = false;
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered HTTP ${response.status}.`);
-}
+const focusText = () => byId("text").focus();
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let part; !(part = await reader.read()).done; ) {
-    const blocks = (rest + part.value).split("\n\n");
-    rest = blocks.pop();
-    for (const block of blocks) {
-      if (block === "data: [DONE]") return;
-      const event = JSON.parse(block.slice("data: ".length));
-      if (event.error) throw new Error(event.error.message);
-      yield event;
-    }
+async function request(path, options) {
+  try {
+    return await call(path, byId("key").value.trim(), options);
+  } catch (error) {
+    if (error.status === 401) byId("key-label").hidden = false;
+    throw error;
   }
-  throw new Error("The connection closed before the answer ended.");
 }
 
 async function showModel() {
   try {
-    const [model] = (await (await call("v1/models")).json()).data;
+    const [model, ...others] = (await (await request("v1/models")).json()).data;
+    const choices = [model, ...others.filter(({ parent }) => parent)].map(({ id }) => id);
+    const chosen = byId("models").value;
+    byId("models").replaceChildren(...choices.map((id) => element("option", { value: id, selected: id === chosen }, id)));
+    byId("models-label").hidden = choices.length < 2;
     byId("model").textContent = `${model.id} · ${model.max_model_len} tokens`;
+    modelType = model.model_type;
   } catch (error) {
     byId("model").textContent = error.message;
   }
@@ -43,120 +39,125 @@ async function showModel() {
 
 async function attach(files) {
   for (const file of [...files]) {
-    const reader = new FileReader();
-    reader.readAsDataURL(file);
-    await new Promise((resolve) => (reader.onloadend = resolve));
-    if (reader.error) {
-      byId("problem").textContent = `${file.name} cannot be read.`;
-      continue;
+    try {
+      const attachment = await Attachment.read(file, () => {
+        attached = attached.filter((other) => other !== attachment);
+        attachment.figure.remove();
+        clearProblem();
+        focusText();
+      });
+      attached.push(attachment);
+      byId("attached").append(attachment.figure);
+      focusText();
+    } catch (error) {
+      byId("problem").textContent = error.message;
     }
-    const remove = element("button", { type: "button", ariaLabel: `Remove ${file.name}` }, "×");
-    const frame = element("div", { className: "frame" }, element("img", { src: reader.result, alt: file.name }));
-    const figure = element("figure", {}, frame, remove);
-    remove.onclick = () => {
-      attached = attached.filter((picture) => picture.figure !== figure);
-      figure.remove();
-    };
-    attached.push({ url: reader.result, figure });
-    byId("attached").append(figure);
   }
 }
 
-function drawGrids({ image_grids: grids = [], image_sizes: sizes }) {
-  byId("turns").querySelectorAll("figure").forEach((figure, index) => {
-    if (!grids[index]) return;
-    const { columns, rows } = grids[index];
-    const cells = Array.from({ length: columns * rows }, () => element("i"));
-    const grid = element("div", { className: "grid" }, ...cells);
-    grid.style.gridTemplateColumns = `repeat(${columns}, 1fr)`;
-    figure.querySelectorAll(".grid, figcaption").forEach((old) => old.remove());
-    figure.firstChild.append(grid);
-    const { width, height } = sizes[index];
-    const caption = cells.length > 1 ? `${columns} × ${rows} tiles` : `${width} × ${height} pixels`;
-    figure.append(element("figcaption", {}, caption));
+function clearProblem() {
+  byId("problem").textContent = "";
+  document.querySelectorAll(".blamed").forEach((figure) => figure.classList.remove("blamed"));
+}
+
+/** The server counts the files of the whole chat. This marks the one it means, and uses its name. */
+function pointAtFile(message, files) {
+  return message.replace(/(?<=^|tokens\. )(?:Image|File|Video) (\d+)(?=:)/, (subject, number) => {
+    const file = files[number - 1];
+    file?.figure.classList.add("blamed");
+    file?.figure.scrollIntoView({ block: "nearest" });
+    return file ? `${subject} (${file.name})` : subject;
   });
 }
 
-function facts(usage, timing, firstMs, restMs) {
-  const { cached_tokens, image_tokens = 0 } = usage.prompt_tokens_details;
-  const stages = [...timing.matchAll(/(\w+);dur=([\d.]+)/g)].map(([, name, ms]) => `${name} ${Math.round(ms)}`);
-  const count = usage.completion_tokens;
-  const speed = count > 1 && restMs > 0 ? `, ${Math.round((1000 * (count - 1)) / restMs)} a second` : "";
-  return [
-    `Prompt: ${usage.prompt_tokens} tokens, ${image_tokens} of images, ${cached_tokens} cached`,
-    `Answer: ${count} tokens${speed}`,
-    `First token: ${Math.round(firstMs)} ms (${stages.join(", ")})`,
-  ];
+/** A picture is one image of the usage. A document or a video is several, which name their file. */
+function showAsSeen(files, { image_sizes: sizes = [], image_grids: grids }) {
+  const seen = files.map(() => []);
+  let number = 0;
+  sizes.forEach((size, n) => seen[(number = size.file ?? number + 1) - 1].push({ ...size, ...grids[n] }));
+  files.forEach((file, n) => file.showAsSeen(seen[n]));
 }
 
-async function streamAnswer(messages, thinking, text, note, signal) {
-  const fields = [...new FormData(byId("composer"))].filter(([, value]) => value !== "");
-  const settings = Object.fromEntries(fields.map(([name, value]) => [name, Number(value)]));
-  const body = JSON.stringify({ messages, stream: true, stream_options: { include_usage: true }, ...settings });
-  const began = performance.now();
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
-  const first = performance.now();
+/** Boxes name no picture, so they are drawn only if the latest files are a single one. */
+function showBoxes(answer, turns) {
+  const [picture, ...others] = turns.findLast(({ files }) => files.length)?.files ?? [];
+  if (picture?.kind !== "picture" || others.length) return;
+  const figure = drawBoxes(answer.text, picture, modelType === "qwen2_5_vl" ? picture.size : null);
+  if (figure) answer.append(figure);
+}
+
+function keepInView(grow) {
   const turns = byId("turns");
+  const following = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 60;
+  grow();
+  if (following) turns.scrollTop = turns.scrollHeight;
+}
+
+async function streamAnswer(turns, answer, signal) {
+  const fields = [...new FormData(byId("composer"))].filter(([, value]) => value !== "");
+  const body = JSON.stringify({
+    model: byId("models").value || null,
+    messages: turns.map(({ message }) => message),
+    stream: true,
+    stream_options: { include_usage: true },
+    skip_special_tokens: false,
+    ...Object.fromEntries(fields.map(([name, value]) => [name, Number(value)])),
+  });
+  const response = await request("v1/chat/completions", { method: "POST", body, signal });
   for await (const { choices: [choice], usage } of events(response)) {
-    const following = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 60;
-    if (choice?.delta.reasoning_content) {
-      thinking.hidden = false;
-      thinking.append(choice.delta.reasoning_content);
-    }
-    text.append(choice?.delta.content ?? "");
-    if (choice?.finish_reason === "length") note("Cut off at the token limit");
+    if (choice) answer.add(choice.delta);
+    if (choice?.finish_reason === "length") answer.note("Cut off at the token limit");
     if (usage) {
-      const timing = response.headers.get("Server-Timing") ?? "";
-      facts(usage, timing, first - began, performance.now() - first).forEach(note);
-      drawGrids(usage.prompt_tokens_details);
+      showAsSeen(turns.flatMap(({ files }) => files), usage.prompt_tokens_details);
+      showBoxes(answer, turns);
+      answer.noteUsage(usage, response.headers.get("Server-Timing") ?? "");
     }
-    if (following) turns.scrollTop = turns.scrollHeight;
   }
 }
 
 async function send() {
-  const [question, pictures, chat] = [byId("text").value, attached, history];
-  if (running || !(question.trim() || pictures.length)) return;
-  const content = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
-  const message = { role: "user", content: [...content, { type: "text", text: question }] };
-  const figures = pictures.map(({ figure }) => figure);
-  const [text, footer] = [element("p"), element("footer")];
-  const thinking = element("details", { hidden: true, open: true }, element("summary", {}, "Thinking"));
-  const note = (fact) => footer.append(element("span", {}, fact));
-  const shown = [
-    element("article", { className: "user" }, element("div", { className: "pictures" }, ...figures), element("p", {}, question)),
-    element("article", { className: "assistant" }, thinking, text, footer),
-  ];
-  byId("turns").append(...shown);
-  shown[1].scrollIntoView();
-  byId("text").value = byId("problem").textContent = "";
+  const [question, files, chat] = [byId("text").value, attached, history];
+  focusText();
+  if (running || !(question.trim() || files.length)) return;
+  const content = [...files.map((file) => file.part()), { type: "text", text: question }];
+  const turn = { message: { role: "user", content }, files };
+  const figures = files.map(({ figure }) => figure);
+  const asked = element("article", { className: "user" }, element("div", { className: "pictures" }, ...figures), element("p", {}, question));
+  const answer = new Answer(keepInView);
+  byId("turns").append(asked, answer.node);
+  answer.node.scrollIntoView();
+  byId("text").value = "";
   attached = [];
+  clearProblem();
   setRunning(new AbortController());
   try {
-    await streamAnswer([...chat, message], thinking, text, note, running.signal);
+    await streamAnswer([...chat, turn], answer, running.signal);
   } catch (error) {
     if (error.name === "AbortError") {
-      note("Stopped");
-    } else if (text.textContent || !thinking.hidden) {
-      footer.before(element("p", { className: "error" }, error.message));
+      answer.note("Stopped");
+    } else if (!answer.isEmpty) {
+      answer.append(element("p", { className: "error" }, error.message));
     } else {
       // Nothing was answered, so the message goes back to be mended.
-      shown.forEach((turn) => turn.remove());
+      asked.remove();
+      answer.node.remove();
       byId("attached").prepend(...figures);
-      attached.unshift(...pictures);
+      attached.unshift(...files);
       byId("text").value ||= question;
-      byId("problem").textContent = error.message;
+      byId("problem").textContent = pointAtFile(error.message, [...chat, turn].flatMap((earlier) => earlier.files));
       return;
     }
   } finally {
+    answer.end();
     setRunning(null);
   }
-  chat.push(message, { role: "assistant", content: text.textContent });
+  chat.push(turn, { message: { role: "assistant", content: answer.text }, files: [] });
   showModel();
 }
 
 function setRunning(controller) {
   running = controller;
+  if (document.activeElement === byId("stop")) focusText();
   byId("send").hidden = Boolean(running);
   byId("stop").hidden = !running;
 }
@@ -170,11 +171,16 @@ byId("text").onkeydown = (event) => {
   event.preventDefault();
   byId("composer").requestSubmit();
 };
-byId("stop").onclick = () => running?.abort();
+byId("stop").onclick = () => {
+  running?.abort();
+  focusText();
+};
 byId("clear").onclick = () => {
   running?.abort();
   history = [];
   byId("turns").replaceChildren();
+  clearProblem();
+  focusText();
 };
 byId("attach").onclick = () => byId("files").click();
 byId("files").onchange = ({ target }) => {
