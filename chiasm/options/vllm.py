@@ -53,7 +53,7 @@ _REASONS = {
     "every adapter of --lora-modules is always loaded, whole and at its own rank": """
         enable_lora enable_tower_connector_lora fully_sharded_loras lora_dtype max_cpu_loras
         max_lora_rank max_loras""",
-    "videos are not read": "media_io_kwargs video_pruning_rate",
+    "a request's fps and max_frames choose a video's frames": "media_io_kwargs video_pruning_rate",
     "HF_HUB_CACHE says where models are kept": "download_dir",
     "the token is read from HF_TOKEN": "hf_token",
     "--allow-origins is the only CORS setting": "allow_credentials allowed_headers allowed_methods",

@@ -157,3 +157,12 @@ def test_a_pipeline_takes_them_as_paths_bytes_and_parts(served, folder):
             [user(given, "?")] if isinstance(given, dict) else given, max_new_tokens=TOKENS
         )
         assert (found.text, found.input_token_len) == answer(served, *parts)
+
+
+def test_answers_that_loop_are_cut_short_and_counted(served, tmp_path, capsys):
+    line = {"messages": [user("?")], "max_tokens": 400, "logit_bias": {"300": 100}}
+    (source := tmp_path / "in.jsonl").write_text(f"{json.dumps(line)}\n" + '{"prompt": "?"}')
+    run(served, source, tmp_path / "out.jsonl", Reading(), loops=True)
+    summary = capsys.readouterr().err.splitlines()[-1]
+    assert "1 answer(s) were cut short because they repeated" in summary
+    assert "1 answer(s) were cut short by --max-tokens" in summary
