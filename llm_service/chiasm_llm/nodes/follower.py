@@ -24,6 +24,7 @@ from chiasm_llm.nodes.protocol import (
     gloo_variables,
     name_node,
 )
+from chiasm_llm.nodes.tls import node_context
 
 log = logging.getLogger(__name__)
 
@@ -97,9 +98,10 @@ async def _join(config: RankConfig, join: Join) -> tuple[Peer, Welcome]:
 async def _try_to_join(config: RankConfig, join: Join) -> tuple[Peer, Welcome] | str:
     assert config.nodes.dist_addr is not None
     host, port = split_address(config.nodes.dist_addr, "--dist-addr")
+    tls = node_context(config.common, server=False)
     try:
         async with asyncio.timeout(_CONNECT_S):
-            streams = await asyncio.open_connection((await resolve(host, port))[0], port)
+            streams = await asyncio.open_connection((await resolve(host, port))[0], port, ssl=tls)
     except OSError as error:
         return f"Node 0 cannot be reached: {str(error) or 'no answer'}."
     peer = Peer(*streams, config.compute.stall_timeout)
@@ -110,6 +112,6 @@ async def _try_to_join(config: RankConfig, join: Join) -> tuple[Peer, Welcome] |
         reason = reply.reason if isinstance(reply, Refusal) else "speaks another protocol"
         obstacle = f"Node 0 refuses this node, which {reason}."
     except PeerLostError as error:
-        obstacle = f"Node 0 was lost: {error}."
+        obstacle = f"Node 0 was lost: {error}. It also hangs up if the nodes' --mtls-ca differ."
     peer.close()
     return obstacle

@@ -23,6 +23,7 @@ from chiasm_llm.nodes.protocol import (
     name_node,
 )
 from chiasm_llm.nodes.rendezvous import NodeRendezvous
+from chiasm_llm.nodes.tls import node_context
 from chiasm_llm.nodes.watchdog import Watchdog
 
 _CHECK_EVERY_S = 0.25
@@ -51,8 +52,9 @@ class Leader:
     async def start(self, own: Join) -> None:
         config = self._config
         if config.nodes.nnodes > 1:
+            tls = node_context(config.common, server=True)
             self._peers = await NodeRendezvous(
-                own, config.nodes, config.compute.stall_timeout
+                own, config.nodes, config.compute.stall_timeout, tls
             ).wait()
         self._watchdog = Watchdog(config.llm.tp, config.compute.stall_timeout, time.monotonic())
         if not self._peers:

@@ -106,7 +106,7 @@ class Peer:
                     f"it has been silent for {self._timeout_s:g} s (--stall-timeout)"
                 ) from None
             except OSError as error:
-                raise PeerLostError(f"its connection failed ({error.strerror})") from None
+                raise PeerLostError(f"its connection failed ({error.strerror or error})") from None
             except msgspec.DecodeError:
                 raise PeerLostError("it does not speak this version's protocol") from None
         return self._inbox.popleft()

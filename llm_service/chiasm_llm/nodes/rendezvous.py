@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import ssl
 
 from chiasm.core.errors import FatalError
 from chiasm.options import NodeOptions
@@ -21,10 +22,17 @@ class NodeRendezvous:
     A node that does not match is refused, and the wait goes on: an upgrade may soon replace it.
     """
 
-    def __init__(self, own: Join, options: NodeOptions, stall_timeout_s: float) -> None:
+    def __init__(
+        self,
+        own: Join,
+        options: NodeOptions,
+        stall_timeout_s: float,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
         self._own = own
         self._options = options
         self._stall_timeout_s = stall_timeout_s
+        self._tls = tls
         self._peers: dict[int, Peer] = {}
         self._handshakes: set[asyncio.Task[None]] = set()
         self._joined = asyncio.Event()
@@ -34,7 +42,9 @@ class NodeRendezvous:
         """Returns the peers by their node's number."""
         try:
             async with asyncio.timeout(self._options.join_timeout):
-                server = await asyncio.start_server(self._accept, sock=await self._listen())
+                server = await asyncio.start_server(
+                    self._accept, sock=await self._listen(), ssl=self._tls
+                )
                 try:
                     while len(self._peers) < self._own.nnodes - 1:
                         self._joined.clear()
