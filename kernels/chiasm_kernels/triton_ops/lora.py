@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chiasm_kernels import gpus
 from chiasm_kernels.lora import TILE_OUTPUTS, LoraWeights
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 
@@ -134,9 +135,15 @@ def add_lora(x: Tensor, y: Tensor, weights: LoraWeights, ids: Tensor) -> Tensor:
     assert max(weights.b.numel(), len(y) * y.stride(0)) < 2**31  # `_expand` counts in int32
     tokens, few, pdl = len(x), len(x) <= _FEW_TOKENS, pdl_arguments(x.device)
     id_stride = ids.expand(tokens).stride(0)
+    # Without tensor cores a product is scalar code, in which only small blocks fit the registers.
+    scalar = x.itemsize > 2 or not gpus.has_tensor_cores(x.device)
 
-    rows, columns = (_TOKENS, 16) if few else (64, min(64, triton.next_power_of_2(width)))
-    depth = (512 if few else 128) // x.itemsize
+    if scalar:
+        rows, columns, depth = 16, 16, 32
+    elif few:
+        rows, columns, depth = _TOKENS, 16, 256
+    else:
+        rows, columns, depth = 64, min(64, triton.next_power_of_2(width)), 64
     span = depth * triton.cdiv(max(min(size_in, _SPLIT_INPUTS), size_in // _MOST_SPLITS), depth)
     splits = triton.cdiv(size_in, span)
     low = x.new_empty(splits, tokens, width, dtype=torch.float32)
@@ -148,12 +155,12 @@ def add_lora(x: Tensor, y: Tensor, weights: LoraWeights, ids: Tensor) -> Tensor:
         low = low.sum(0, keepdim=True)  # once, and not in every tile of outputs
 
     out = y.new_empty(tokens, size_out // 2) if weights.gated else y
-    most_depth = _MOST_DEPTH * 2 // x.itemsize
+    rows, most_depth, warps = (16, 16, 8) if scalar else (_TOKENS, _MOST_DEPTH, 4)
     slab = math.gcd(weights.rank, most_depth)
     group = min(most_depth // slab, triton.next_power_of_2(adapters)) if few else 1
-    _expand[len(weights.tiles), triton.cdiv(tokens, _TOKENS)](
+    _expand[len(weights.tiles), triton.cdiv(tokens, rows)](
         out, y, low, weights.b, weights.tiles, ids, tokens, id_stride, size_out, width,
-        weights.rank, adapters, weights.gated, weights.alignment, y.stride(0), len(low), _TOKENS,
-        TILE_OUTPUTS, slab, group, **pdl,
+        weights.rank, adapters, weights.gated, weights.alignment, y.stride(0), len(low), rows,
+        TILE_OUTPUTS, slab, group, num_warps=warps, **pdl,
     )  # fmt: skip
     return out

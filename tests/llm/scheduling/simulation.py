@@ -60,10 +60,12 @@ class Job:
             len(self.keys),
             len(self.keys) + max_tokens,
             spans,
-            Sampling(),
+            Sampling(prompt_logprobs=fields.pop("prompt_logprobs", None)),
             frozenset([STOP] * stops),
             **fields,
         )
+        # The keys at the rows that were scored.
+        self.scored = []
         self.answer, self.ended, self.aborted = [], False, False
         # Its first start's cached tokens, the step of that start, and its calls to the encoder.
         self.cached, self.started, self.fetches = None, None, 0
@@ -180,6 +182,9 @@ class World:
         keys = [t if t >= 0 else self.sampled[-1 - t] for c in step.chunks for t in c.tokens]
         for f in step.features:
             keys[f.row : f.row + f.count] = self.arena[f.page][f.offset : f.offset + f.count]
+        owners = [chunk.sequence.id for chunk in step.chunks for _ in chunk.scored]
+        for owner, row in zip(owners, step.scored_rows, strict=True):
+            self.jobs[owner].scored.append(keys[row])
         inputs, self.sampled = iter(keys), []
         for chunk, table in zip(step.chunks, tables, strict=True):
             kv = [value for block in table for value in self.memory[block]][: chunk.start]
@@ -254,3 +259,6 @@ class World:
         for job in self.jobs:
             expected = job.expected(self.rope_switch)
             assert job.answer == (expected[: len(job.answer)] if job.aborted else expected)
+            scored = [] if job.submit.sampling.prompt_logprobs is None else job.keys[:-1]
+            cut_short = job.aborted or -1 in job.answer
+            assert job.scored == (scored[: len(job.scored)] if cut_short else scored)

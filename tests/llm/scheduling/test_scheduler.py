@@ -69,6 +69,7 @@ def run_at_random(rng, state_blocks):
             "tenant_weight": 1 + 2 * (tenant == "b"),
             "priority": rng.choice([0, 0, 1]),
             "cache_salt": rng.choice(["", "", "", "x"]),
+            "prompt_logprobs": rng.choice([None, None, None, 0]),
             "cache_points": [point for point in range(1, length) if rng.random() < 0.15],
         }
         for _ in range(rng.choice([1, 1, 1, 4])):
