@@ -13,6 +13,7 @@ from chiasm.device.tensor_files import TensorFiles
 from chiasm.models import ModelSpec
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.shapes import stored_shapes
+from chiasm.models.vision import vision_shapes
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,8 @@ class Weights:
         self.dtype = dtype
         self._model = checkpoint.name
         self._shapes = stored_shapes(spec)
+        if checkpoint.subset and spec.vision:  # the LLM service checks the other tensors
+            self._shapes = vision_shapes(spec.vision, spec.decoder.hidden)
         self._files = TensorFiles(checkpoint, spec)
         self._formats: dict[str, QuantizedFormat] = {}
         stored = self._files.tensors
@@ -49,7 +52,7 @@ class Weights:
         expected |= {
             self._check(part) for found in self._formats.values() for part in found.parts()
         }
-        self._refuse("has unexpected", stored.keys() - expected)
+        self._refuse("has unexpected", [] if checkpoint.subset else stored.keys() - expected)
 
     def __contains__(self, name: str) -> bool:
         return name in self._files.tensors or name in self._formats

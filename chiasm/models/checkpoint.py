@@ -4,10 +4,10 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from chiasm.core.errors import FatalError
 
@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 # Set by the launcher, so that a service it restarts cannot get a newer revision than the others.
 FOLDER_VARIABLE = "_CHIASM_CHECKPOINT_FOLDER"
+
+SAMPLE_BYTES = 4096
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 # In the order in which transformers looks for them. An index lists the shards.
@@ -77,12 +79,21 @@ class Identity:
         )
 
 
+class Subset(NamedTuple):
+    """The weight files that hold a vision tower, and the digest of all the model's."""
+
+    files: list[Path]
+    weights_digest: str
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A model's folder. `name` is the hub id or path as the user typed it."""
 
     name: str
     folder: Path
+    # Set in an encoder that has not downloaded the other weight files.
+    subset: Subset | None = None
 
     @classmethod
     def open(cls, model: str, revision: str | None = None) -> "Checkpoint":
@@ -135,6 +146,8 @@ class Checkpoint:
 
     def fetch_weights(self) -> list[Path]:
         """The weight files that transformers would load. A hub model's are downloaded first."""
+        if self.subset:
+            return self.subset.files
         files = self._present_weights()
         if self.in_hub_cache() and not (files and all(map(Path.is_file, files))):
             files = self._download_weights()
@@ -156,7 +169,7 @@ class Checkpoint:
         return Identity(
             self.name,
             config_digest=_json_digest(self.json("config.json")),
-            weights_digest=_sample_digest(self.fetch_weights()) if weights else "",
+            weights_digest=self._weights_digest() if weights else "",
             preprocessor_digest=_json_digest([self.json(name) for name in _PREPROCESSOR_FILES]),
             # An encoder's folder needs no tokenizer.
             tokenizer_digest=_json_digest([tokenizer, added_tokens]) if tokenizer else "",
@@ -164,6 +177,11 @@ class Checkpoint:
 
     def in_hub_cache(self) -> bool:
         return self.folder.parent.name == "snapshots" and not Path(self.name).expanduser().is_dir()
+
+    def _weights_digest(self) -> str:
+        if self.subset:
+            return self.subset.weights_digest
+        return digest_of_samples(map(samples_of, self.fetch_weights()))
 
     def _weight_layouts(self) -> Iterator[list[Path]]:
         """Each set of files that may hold the weights, the preferred one first."""
@@ -246,16 +264,20 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:2]) + (f" and {len(names) - 2} more" if len(names) > 2 else "")
 
 
-def _sample_digest(files: list[Path]) -> str:
-    """Reads 64 pages of each file: hashing all of a large model would take minutes."""
-    digest = hashlib.sha256()
-    for path in files:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for sample in range(64):
-                file.seek(size * sample // 64)
-                digest.update(file.read(4096))
-    return digest.hexdigest()[:16]
+def sample_offsets(size: int) -> list[int]:
+    """A digest reads 64 pages of each file: hashing all of a large model would take minutes."""
+    return [size * sample // 64 for sample in range(64)]
+
+
+def samples_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        for offset in sample_offsets(path.stat().st_size):
+            file.seek(offset)
+            yield file.read(SAMPLE_BYTES)
+
+
+def digest_of_samples(files: Iterable[Iterable[bytes]]) -> str:
+    return hashlib.sha256(b"".join(map(b"".join, files))).hexdigest()[:16]
 
 
 def download(repository: str, patterns: list[str], revision: str | None = None) -> Path:

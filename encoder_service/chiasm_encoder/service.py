@@ -33,6 +33,7 @@ from chiasm_encoder.files import FileStore
 from chiasm_encoder.preprocessor import Preprocessor
 from chiasm_encoder.runner import Rows, TowerRunner
 from chiasm_encoder.servicer import SERVICE, Servicer
+from chiasm_encoder.shards import tower_only
 from chiasm_encoder.tower import VisionTower, load_tower
 from chiasm_encoder.tower.selection import select_tower_kernels
 
@@ -67,6 +68,7 @@ async def serve(
         servicer = Servicer(server, spec.feature_width, observer)
         observer.problem = lambda: server.problem
         await server.start()
+        checkpoint = await asyncio.to_thread(tower_only, checkpoint, spec)
         identity = await asyncio.to_thread(checkpoint.identity, weights=True)
         adapters = await asyncio.to_thread(open_adapters, common.adapters())
         identity = await asyncio.to_thread(adapters.identify, identity)
