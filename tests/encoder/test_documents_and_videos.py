@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from transformers.video_utils import load_video
 
@@ -77,10 +78,17 @@ def test_a_video_gives_transformers_answer(served, tmp_path):
             text=text, videos=[str(path)], images=[still], return_tensors="pt", **sampling
         )
     assert reply.usage.prompt_tokens == inputs["input_ids"].shape[1]
+    steps = reply.choices[0].logprobs.content
+    answer = torch.tensor([[reference.id_of(step) for step in steps[:-1]]])
+    inputs["input_ids"] = torch.cat([inputs["input_ids"], answer], 1)
+    del inputs["attention_mask"]
+    if "mm_token_type_ids" in inputs:
+        inputs["mm_token_type_ids"] = F.pad(inputs["mm_token_type_ids"], (0, answer.shape[1]))
     with torch.inference_mode():
-        expected = reference.model(**inputs).logits[0, -1].log_softmax(0)
-    first = reply.choices[0].logprobs.content[0].top_logprobs
-    assert max(abs(expected[reference.id_of(best)] - best.logprob) for best in first) < TOLERANCE
+        expected = reference.model(**inputs, logits_to_keep=len(steps)).logits[0].log_softmax(1)
+    best = torch.tensor([[reference.id_of(entry) for entry in step.top_logprobs] for step in steps])
+    print("ERR", (logprobs(reply) - expected.gather(1, best)).abs().max())
+    torch.testing.assert_close(logprobs(reply), expected.gather(1, best), atol=TOLERANCE, rtol=0)
 
     calls = served.encoder_info().calls
     again = served.chat([user("See", video, "and", still, "What stays?")], max_tokens=1)
@@ -132,3 +140,10 @@ def test_a_page_that_fails_in_the_encoder_is_named_with_its_file(served):
     status, code, message = refusal(served, messages)
     assert (status, code) == (400, "invalid_image")
     assert re.search(r"\b2\b.*page 2 is truncated or corrupt", message), message
+
+
+@pytest.mark.parametrize("served", ["tiny-qwen2.5-vl"], indirect=True)
+def test_a_video_that_outlasts_the_models_positions_is_refused(served):
+    days = video_of([picture(1, 56, 56)] * 4, "matroska", times_ms=[0, 10**8, 2 * 10**8, 3 * 10**8])
+    status, code, message = refusal(served, [user(video_part(days))])
+    assert (status, code) == (400, "context_length_exceeded") and "shorter video" in message

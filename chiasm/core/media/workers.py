@@ -19,6 +19,8 @@ from chiasm.core.media.messages import Job, ReaderName, Reply
 # without using any is given this many times as long.
 _WALL_TIME_FACTOR = 4
 _START_S = 20
+# A document up to this size opens again far sooner than another worker starts.
+_SMALL_BYTES = 1 << 20
 # No key or token is among the variables that a worker inherits.
 _INHERITED = ("PYTHON", "LD_", "PATH", "HOME", "LANG", "LC_")
 
@@ -83,6 +85,7 @@ class Workers:
             finally:
                 if reply and not reply.problem:
                     worker.file = file.reader, file.digest
+                worker.worth_keeping = file.reader == "video" or len(file.data) > _SMALL_BYTES
                 self._give_back(worker, fit=reply is not None and not reply.spent)
         if reply.problem:
             raise ChiasmError(Code.INVALID_IMAGE, f"{subject} {reply.problem}")
@@ -96,8 +99,9 @@ class Workers:
                 self._idle.remove(dead)
                 self._retire(dead)
             having = [w for w in self._idle if w.file == (file.reader, file.digest)]
-            if having or len(self._all) == self.count:
-                worker = having[-1] if having else self._idle[0]
+            others = [w for w in self._idle if not w.worth_keeping or len(self._all) == self.count]
+            if having or others:
+                worker = having[-1] if having else others[0]
                 self._idle.remove(worker)
             else:
                 worker = _Worker(self._memory_bytes, _START_S + _WALL_TIME_FACTOR * self._cpu_s)
@@ -137,6 +141,7 @@ class _Worker:
     def __init__(self, memory_bytes: int, timeout_s: float) -> None:
         # The reader and the digest of the file that it has open.
         self.file: tuple[ReaderName, bytes] | None = None
+        self.worth_keeping = False
         self.connection, theirs = socket.socketpair()
         # Python's own timeout would make the socket non-blocking, which defeats MSG_WAITALL.
         self.connection.setblocking(True)

@@ -10,7 +10,7 @@ from itertools import chain
 
 import numpy as np
 
-from chiasm.core.errors import ChiasmError, invalid, prompt_too_long
+from chiasm.core.errors import ChiasmError, context_exceeded, invalid, prompt_too_long
 from chiasm.core.generation import Generation, Image, Sampling
 from chiasm.core.limits import (
     LOGIT_BIAS_RANGE,
@@ -108,6 +108,8 @@ class Intake:
             times = [excerpt.time_position if excerpt else None for excerpt in excerpts]
             grids = _whole_grids(generation, checked)
             positions, delta = mrope_positions(generation.spans, grids, times)
+            if delta > 0:
+                limit = min(limit, self._limit_by_positions(len(tokens), delta))
         points = sorted({point for point in generation.cache_points if 0 < point < prompt_tokens})
         del points[1 : 1 - _MAX_CACHE_POINTS]
         return Submit(
@@ -140,6 +142,17 @@ class Intake:
             image_tokens = min(length, sum(span.length for span in generation.spans))
             raise prompt_too_long(length - image_tokens, image_tokens, most, self.ready.reason)
         return min(most, length + (generation.max_tokens or most))
+
+    def _limit_by_positions(self, tokens: int, delta: int) -> int:
+        """A video's positions may follow the clock, and so run `delta` ahead of its tokens."""
+        most = self.spec.decoder.max_positions
+        if tokens + delta >= most:
+            raise context_exceeded(
+                most,
+                "This model gives a video positions by its duration, so the prompt takes up "
+                f"{tokens + delta} of them. Send a shorter video.",
+            )
+        return most - delta
 
     def _check_ids(self, field: str, ids: Iterable[int]) -> None:
         vocab = self.spec.decoder.vocab

@@ -1,7 +1,11 @@
 """Videos as people save them. Each frame shows its own number."""
 
+import io
 import random
+import struct
 
+import av
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -63,6 +67,47 @@ def test_a_variable_rate_is_read_by_the_clock(workers, format):
 def test_a_gif_whose_frames_are_only_their_changes(workers):
     data = file_of(FRAMES[0], "GIF", save_all=True, append_images=FRAMES[1:], duration=100)
     assert [number_of(frame_at(Video(workers, data), t)) for t in (4.35, 2.15)] == [43, 21]
+
+
+def test_a_clip_that_was_trimmed_and_whose_sound_is_longer(workers):
+    """Trimming keeps the frames since the keyframe before, and an edit list hides them."""
+    file = io.BytesIO()
+    with av.open(io.BytesIO(video_of(FRAMES))) as whole, av.open(file, "w", format="mp4") as clip:
+        track = clip.add_stream_from_template(source := whole.streams.video[0])
+        sound = clip.add_stream("aac", 8000, layout="mono")
+        for packet in (packet for packet in whole.demux(source) if packet.size):
+            cut = int(0.7 / source.time_base + 0.5)
+            packet.pts, packet.dts, packet.stream = packet.pts - cut, packet.dts - cut, track
+            clip.mux(packet)
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 64_000), "f4"), "fltp", "mono")
+        silence.sample_rate, silence.pts = 8000, 0
+        clip.mux([*sound.encode(silence), *sound.encode()])
+    video = Video(workers, file.getvalue())
+    assert video.info() == ((128, 64), 43, 10)
+    assert [number_of(frame_at(video, t)) for t in (4.25, 0.05, 0.55)] == [49, 7, 12]
+
+
+def test_a_mov_whose_frames_lie_in_another_file_is_refused(workers, tmp_path):
+    (other := tmp_path / "other.mov").write_bytes(data := video_of(FRAMES, "mov"))
+    # An alias record with one field, the absolute path, takes the place of "this same file".
+    path = bytes(other) + b"\0" * (len(bytes(other)) % 2)
+    record = bytes(154) + struct.pack(">hh", 2, len(path)) + path + struct.pack(">hh", -1, 0)
+    alias, at = struct.pack(">I4s", 8 + len(record), b"alis") + record, data.rindex(b"dref") + 12
+    movie = bytearray(data[:at] + alias + data[at + 12 :])
+    for box in (b"moov", b"trak", b"mdia", b"minf", b"dinf", b"dref"):
+        start = movie.index(box, data.rindex(b"moov")) - 4
+        struct.pack_into(
+            ">I", movie, start, int.from_bytes(movie[start : start + 4]) + len(alias) - 12
+        )
+    movie[data.index(b"mdat") + 4 : data.rindex(b"moov") - 4] = bytes(
+        data.rindex(b"moov") - data.index(b"mdat") - 8
+    )
+    (referring := tmp_path / "referring.mov").write_bytes(movie)
+    trusting = {"enable_drefs": "1", "use_absolute_path": "1"}
+    with av.open(str(referring), container_options=trusting) as container:
+        assert len(list(container.decode(video=0))) == 50
+    with pytest.raises(ChiasmError, match="in another file"):
+        Video(workers, bytes(movie)).info()
 
 
 def test_only_the_frames_since_a_keyframe_are_decoded(monkeypatch):
