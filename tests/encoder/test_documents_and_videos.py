@@ -87,7 +87,6 @@ def test_a_video_gives_transformers_answer(served, tmp_path):
     with torch.inference_mode():
         expected = reference.model(**inputs, logits_to_keep=len(steps)).logits[0].log_softmax(1)
     best = torch.tensor([[reference.id_of(entry) for entry in step.top_logprobs] for step in steps])
-    print("ERR", (logprobs(reply) - expected.gather(1, best)).abs().max())
     torch.testing.assert_close(logprobs(reply), expected.gather(1, best), atol=TOLERANCE, rtol=0)
 
     calls = served.encoder_info().calls
