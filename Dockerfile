@@ -1,13 +1,17 @@
 #   docker build --target gateway --tag chiasm-gateway:0.1.0 .
+#   docker build --target cpu --tag chiasm-cpu:0.1.0 .
 #   docker build --target gpu --tag chiasm:0.1.0 .
 # --build-arg CUDA=12 is for V100s, and for drivers older than 580.
 
-FROM python:3.12-slim-trixie AS wheel
+# Any Debian with Python 3.12, its headers and pip on the PATH. docker/make-base makes one.
+ARG BASE=docker.io/library/python:3.12-slim-trixie
+
+FROM ${BASE} AS wheel
 WORKDIR /source
 COPY . .
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel .
 
-FROM python:3.12-slim-trixie AS base
+FROM ${BASE} AS base
 # tini passes signals on and reaps orphans, which a process with id 1 must do.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends tini \
@@ -23,12 +27,20 @@ WORKDIR /tmp
 ENTRYPOINT ["tini", "--"]
 
 FROM base AS gateway
-RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    --mount=target=/source \
+RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel \
+    --mount=type=bind,target=/source \
     /source/docker/install gateway /wheel/*.whl
 USER 10001:10001
 EXPOSE 23333 23334
 CMD ["chiasm-gateway", "--help"]
+
+FROM base AS cpu
+RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel \
+    --mount=type=bind,target=/source \
+    /source/docker/install cpu /wheel/*.whl
+USER 10001:10001
+EXPOSE 23333 23334 23335 23336
+CMD ["chiasm", "--help"]
 
 FROM base AS gpu
 # Triton compiles C at run time, against the base image's Python headers. NCCL loads libibverbs to
@@ -37,8 +49,8 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 ARG CUDA=13
-RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    --mount=target=/source \
+RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel \
+    --mount=type=bind,target=/source \
     /source/docker/install "cuda${CUDA}" /wheel/*.whl
 # The second is where GKE mounts the driver.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \

@@ -1,17 +1,21 @@
-# A Hugging Face model id, or a folder under /cache. Required. Pods with different models refuse each
-# other, so change this, or the revision, by installing a second release.
+# A Hugging Face model id, or a folder under /cache. Required. A change of this, the revision or the
+# adapters is a rolling upgrade, if there are spare GPUs or several replicas.
 model: ""
 # Pin a commit in production: pods that download different revisions refuse each other.
 revision: ""
-# The name that clients use. Default: the model as given.
+# The name that clients use. Default: the model as given, which then changes with it.
 modelName: ""
+# LoRA adapters: the name that clients use for each, and its hub id or folder under /cache.
+adapters: {}
 
-# No image is published. Build both from the Dockerfile, and push them where the cluster can pull.
+# No image is published. Build them from the Dockerfile, and push them where the cluster can pull.
 image:
-  # Put before both names, as in registry.example.com/team.
+  # Put before each name, as in registry.example.com/team.
   registry: ""
   gpu: chiasm
   gateway: chiasm-gateway
+  # Without gpu.enabled, it takes the GPU image's place. Default: the GPU image, which runs on CPUs too.
+  cpu: ""
   # Default: the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
@@ -27,6 +31,8 @@ gpu:
 startupTimeoutSeconds: 3600
 # The time that running requests get to finish when a pod is stopped.
 drainTimeoutSeconds: 120
+# When the model changes, the longest that an old pod serves on while the new model's other pods start.
+handoverTimeoutSeconds: 1800
 # "::" in an IPv6 cluster.
 listenAddress: 0.0.0.0
 
@@ -107,8 +113,8 @@ encoder:
     enabled: false
     minReplicas: 1
     maxReplicas: 8
-    # For a Qwen model, whose pictures each count as one tile, use 2.
-    tilesWaiting: 16
+    # `auto` is 16, or 2 if the model has Qwen in its name: there a whole picture is one tile.
+    tilesWaiting: auto
     behavior:
       scaleDown: {stabilizationWindowSeconds: 600}
 
@@ -140,6 +146,8 @@ service:
   type: ClusterIP
   port: 23333
   grpcPort: 23334
+  # For HTTP, with the type NodePort. 0 lets Kubernetes choose.
+  nodePort: 0
   annotations: {}
 
 ingress:
@@ -149,7 +157,8 @@ ingress:
   # "/" adds the playground, and /metrics.
   paths: [/v1]
   tlsSecret: ""
-  # Let the controller pass 128 MiB bodies, wait for long answers, and not buffer streams.
+  # Let the controller pass 128 MiB bodies, wait for long answers, and not buffer streams, as
+  # examples/tenants.yaml does.
   annotations: {}
 
 networkPolicy:

@@ -8,6 +8,9 @@ import typer
 import yaml
 
 import chiasm
+from chiasm.core.limits import MAX_REQUEST_BYTES
+from chiasm.options import CommonOptions
+from chiasm.options.adapters import read_adapters
 from tests.support.kubernetes import CHART, helm, rendered, selects
 from tests.support.options_page import commands
 from tests.support.servers import eventually
@@ -66,6 +69,8 @@ EXPECTED = {
     "cpu": {("gateway", 0): 1, ("encoder", 0): 1, ("llm", 0): 1},
     "one-gpu": {("gateway", 0): 2, ("llm", 1): 1},
     "qwen": {("gateway", 0): 2, ("llm", 1): 1},
+    "lora": {("gateway", 0): 2, ("llm", 1): 1},
+    "tenants": {("gateway", 0): 2, ("encoder", 1): 1, ("llm", 1): 2},
     "text-only": {("gateway", 0): 2, ("llm", 1): 2},
     "several-nodes": {("gateway", 0): 2, ("encoder", 1): 2, ("llm", 2): 4},
     # The autoscalers would add the rest. It comes last, so the others show that they need no CRD.
@@ -128,6 +133,11 @@ def test_it_installs_upgrades_and_uninstalls_in_a_restricted_namespace(cluster, 
         if component(pod) == "gateway":
             limit_gib = int(container["resources"]["limits"]["memory"].removesuffix("Gi"))
             assert parsed(container)["request_memory_mib"] + 1024 <= limit_gib * 1024
+        if case == "lora":
+            assert list(read_adapters(parsed(container)["lora_modules"])) == [
+                "invoices",
+                "receipts",
+            ]
         assert "hf_secret" not in json.dumps(pod)
         if component(pod) == "llm":
             volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
@@ -261,4 +271,38 @@ def test_the_network_policies_keep_the_inner_services_inner(narrowed):
     assert admitted("llm", "nodes") == admitted("llm", "any other") == {"llm"}
     for port in ("http", "grpc"):
         assert admitted("gateway", port) == ({"client", "test"} if narrowed else set(labels))
-    assert admitted("encoder", "monitor") == ({"prometheus"} if narrowed else set(labels))
+    assert admitted("encoder", "monitor") == (
+        {"prometheus", "encoder"} if narrowed else set(labels)
+    )
+
+
+@pytest.mark.parametrize(("example", "tiles"), [("76b-awq", "16"), ("tenants", "2")])
+def test_an_exposed_example_passes_any_request_and_scales_its_encoders(example, tiles):
+    manifests = {
+        (m["kind"], component(m)): m for m in rendered(f"-f{CHART}/examples/{example}.yaml")
+    }
+    annotations = manifests["Ingress", "gateway"]["metadata"]["annotations"]
+    proxy = {name.partition("/proxy-")[2]: value for name, value in annotations.items()}
+    assert int(proxy["body-size"].removesuffix("m")) << 20 >= MAX_REQUEST_BYTES
+    assert int(proxy["read-timeout"]) > CommonOptions().request_timeout
+    assert proxy["buffering"] == "off"
+    (metric,) = manifests["HorizontalPodAutoscaler", "encoder"]["spec"]["metrics"]
+    assert metric["pods"]["target"]["averageValue"] == tiles
+
+
+@pytest.mark.parametrize(
+    ("change", "same"),
+    [
+        ({"model": "org/other"}, False),
+        ({"revision": "1"}, False),
+        ({"adapters": {"a": "org/a"}}, False),
+        ({"logs": {"level": "debug"}}, True),
+    ],
+)
+def test_pods_share_a_hostname_exactly_if_they_can_work_together(change, same):
+    def hostnames(values):
+        deployments = [m for m in rendered(values=values) if m["kind"] == "Deployment"]
+        return {m["spec"]["template"]["spec"]["hostname"] for m in deployments}
+
+    (old,), (new,) = hostnames(MODEL), hostnames(MODEL | change)
+    assert (old == new) == same

@@ -9,6 +9,7 @@ import tomllib
 from pathlib import Path
 
 import openai
+from packaging.requirements import Requirement
 
 from tests.support.containers import Container, Network
 from tests.support.pictures import picture, user
@@ -49,3 +50,10 @@ def test_the_compose_files_commands_become_healthy_and_answer(tiny, reference, t
         served = Chatting()
         served.client = openai.OpenAI(base_url=f"http://{gateway.ip}:{port}/v1", api_key="none")
         reference.check([user(picture(0))], served.chat([user(picture(0))]))
+
+
+def test_the_images_pin_every_dependency_within_its_range():
+    lines = (ROOT / "docker/constraints.txt").read_text().splitlines()
+    pinned = dict(line.split("==") for line in lines if line and not line.startswith("#"))
+    for needed in map(Requirement, PROJECT["project"]["dependencies"]):
+        assert pinned[needed.name] in needed.specifier, needed

@@ -4,9 +4,12 @@ import base64
 import contextlib
 import itertools
 import json
+import random
 import re
+import shutil
 import ssl
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
@@ -22,6 +25,7 @@ from tests.support.servers import Chatting, error_of, eventually
 
 FLOAT32 = ["--dtype=float32"]
 KEY = "the-key"
+ONE_TILE = {"max_dynamic_patch": 1}
 
 
 class Release(Chatting):
@@ -40,6 +44,7 @@ class Release(Chatting):
         self.namespace.call("POST", "secrets", {"metadata": {"name": "certs"}, "data": data})
         values = values | {
             "model": "/cache/tiny",
+            "modelName": "tiny",
             "gpu": {"enabled": False},
             "cache": {"existingClaim": "models"},
             "gateway": {"replicas": 1},
@@ -54,15 +59,20 @@ class Release(Chatting):
         self.kubelet = stack.enter_context(kubelet)
         self.pods = kubelet.pods
         kubelet.wait_until_started(3)
-        trust = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
-        trust.check_hostname = False
-        (gateway,) = self.pods("gateway")
+        self.models = folder / "models"
+        self._trust = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
+        self._trust.check_hostname = False
+        self.connect()
+        eventually(self.healthy, 100)
+
+    def connect(self):
+        """To a gateway that the Service would send to."""
+        gateway = random.choice(eventually(lambda: [p for p in self.pods("gateway") if p.ready]))
         url = f"https://{gateway.ip}:{gateway.ports['http']}"
-        self.http = openai.DefaultHttpxClient(base_url=url, verify=trust, trust_env=False)
+        self.http = openai.DefaultHttpxClient(base_url=url, verify=self._trust, trust_env=False)
         self.client = openai.OpenAI(
             base_url=f"{url}/v1", api_key=KEY, max_retries=0, http_client=self.http
         )
-        eventually(self.healthy, 100)
 
 
 def scrape(pod):
@@ -107,6 +117,34 @@ class TestSeparateEncoders:
                 for label, values in re.findall(r'\b(code|stage)=~?"([^"]*)"', matchers):
                     assert all(live.series(name, **{label: v}) for v in values.split("|"))
 
+    def test_the_model_changes_under_load_while_its_llm_is_slow_to_start(self, release, tiny):
+        other = shutil.copytree(tiny, release.models / "other")
+        config = json.loads((tiny / "config.json").read_text())
+        (other / "config.json").write_text(json.dumps(config | {"edition": 2}))
+        old, (encoder,), seeds = release.pods(), release.pods("encoder"), itertools.count(1000)
+
+        def answer_until(condition):
+            def answered():
+                release.connect()
+                release.chat([user(picture(next(seeds)))], max_tokens=1, extra_body=ONE_TILE)
+                time.sleep(0.7)
+                return condition()
+
+            eventually(answered, 200)
+
+        release.kubelet.delayed.add("llm")
+        release.namespace.helm(
+            "upgrade", "vlm", CHART, "--reuse-values", "--set=model=/cache/other"
+        )
+        answer_until(lambda: encoder.deleted)
+        # The new encoder has replaced the old one, which the old LLM pod still needs.
+        until = time.monotonic() + 3
+        answer_until(lambda: time.monotonic() > until)
+        assert not encoder.signalled
+        release.kubelet.delayed.clear()
+        answer_until(lambda: all(pod.process.popen.poll() == 0 for pod in old))
+        assert [pod.spec["args"][-1] for pod in release.pods()] == ["/cache/other"] * 3
+
     def test_an_encoder_is_added_and_another_drained_under_load(self, release, reference):
         (old,), seeds, done = release.pods("encoder"), itertools.count(100), threading.Event()
 
@@ -149,8 +187,10 @@ class TestSeparateEncoders:
             release.namespace.call("PUT", f"deployments/vlm-chiasm-{name}/scale", none)
             eventually(lambda cause=cause: cause in release.http.get("/health").text)
             for pod in rest:
-                assert all(map(pod.passes, ("startup", "readiness", "liveness")))
+                assert all(map(pod.passes, ("readiness", "liveness")))
                 assert len(pod.runs) == 1
+            # A gateway that started now would wait, and not replace one that works.
+            assert not gateway.passes("startup")
 
 
 class TestTwoNodesWithAColocatedEncoder:

@@ -55,12 +55,16 @@ class Container:
         return self.runs[-1]
 
     def start(self):
-        self.runs.append(self._stack.enter_context(Process(None, *self._command, env=self._env)))
+        self.runs.append(self.run(self._command))
+
+    def run(self, command):
+        return self._stack.enter_context(Process(None, *command, env=self._env))
 
     def close(self):
         self._stack.close()
 
-    def get(self, port, path):
+    def get(self, port, path, scheme="HTTP"):
         """None if nothing listens."""
         with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"http://{self.ip}:{port}{path}", trust_env=False, verify=False)
+            url = f"{scheme.lower()}://{self.ip}:{port}{path}"
+            return httpx.get(url, trust_env=False, verify=False)

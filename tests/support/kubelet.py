@@ -17,7 +17,8 @@ class Pod(Container):
         self.labels = manifest["metadata"]["labels"]
         (self.spec,) = manifest["spec"]["containers"]
         self.ports = {port["name"]: port["containerPort"] for port in self.spec.get("ports", [])}
-        self.deleted = False
+        self.deleted = self.signalled = self.ready = False
+        self._hook = None
         volumes = {volume["name"]: volume for volume in manifest["spec"].get("volumes", [])}
         mounts = {
             mount["mountPath"]: _fill(volumes[mount["name"]], secrets, claims, folder / self.name)
@@ -34,8 +35,17 @@ class Pod(Container):
 
     def passes(self, probe):
         target = self.spec[f"{probe}Probe"]["httpGet"]
-        reply = self.get(self.ports[target["port"]], target["path"])
+        reply = self.get(self.ports[target["port"]], target["path"], target["scheme"])
         return reply is not None and reply.is_success
+
+    def stop(self):
+        """Starts the preStop hook. A later call sends SIGTERM, once the hook has ended."""
+        if not self.deleted and "lifecycle" in self.spec:
+            self._hook = self.run(self.spec["lifecycle"]["preStop"]["exec"]["command"])
+        self.deleted = True
+        if not self.signalled and (not self._hook or self._hook.popen.poll() is not None):
+            self.signalled = True
+            self.process.popen.terminate()
 
     def _value(self, entry, secrets):
         source = entry.get("valueFrom", {})
@@ -59,13 +69,17 @@ def _fill(volume, secrets, claims, folder):
 
 
 class Kubelet:
-    """A context manager. It restarts what exits, and sends SIGTERM to what is deleted."""
+    """A context manager. It restarts what exits, reports what is ready, and stops what is deleted.
+
+    New Pods of the components in `delayed` wait.
+    """
 
     def __init__(self, namespace, folder, claims):
         self.namespace = namespace
         self._folder, self._claims = folder, claims
         self._network = Network(folder)
         self._pods = {}
+        self.delayed = set()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run)
 
@@ -99,10 +113,12 @@ class Kubelet:
         while not self._stopping.wait(0.3):
             manifests = {pod["metadata"]["uid"]: pod for pod in self.namespace.list("pods")}
             for uid, pod in self._pods.items():
-                if uid not in manifests and not pod.deleted:
-                    pod.deleted = True
-                    pod.process.popen.terminate()
+                if uid not in manifests:
+                    pod.stop()
             for uid in manifests.keys() - self._pods.keys():
+                labels = manifests[uid]["metadata"]["labels"]
+                if labels["app.kubernetes.io/component"] in self.delayed:
+                    continue
                 places = self._claims, self._folder, self._network
                 self._pods[uid] = Pod(manifests[uid], self._secrets(), *places)
             self._network.publish(self._hosts())
@@ -110,6 +126,15 @@ class Kubelet:
                 again = pod.manifest["spec"]["restartPolicy"] == "Always" and not pod.deleted
                 if not pod.runs or (again and pod.process.popen.poll() is not None):
                     pod.start()
+                waits = "startupProbe" in pod.spec and not (pod.ready or pod.deleted)
+                if waits and pod.passes("startup"):
+                    self._report_ready(pod)
+
+    def _report_ready(self, pod):
+        """Dated long ago, to spare the tests a Deployment's minReadySeconds."""
+        pod.ready = True
+        ready = {"type": "Ready", "status": "True", "lastTransitionTime": "2020-01-01T00:00:00Z"}
+        self.namespace.set_status(pod.name, {"phase": "Running", "conditions": [ready]})
 
     def _secrets(self):
         return {
@@ -118,17 +143,19 @@ class Kubelet:
         }
 
     def _hosts(self):
-        """A deleted Pod leaves at once: sooner than in a cluster, and harder on its callers."""
+        """A Pod leaves at its SIGTERM: sooner than in a cluster, and harder on its callers."""
         hosts = defaultdict(list)
         for service in self.namespace.list("services"):
             name, spec = service["metadata"]["name"], service["spec"]
             for pod in self._pods.values():
-                if pod.deleted or not selects(spec["selector"], pod.labels):
+                if pod.signalled or not selects(spec["selector"], pod.labels):
                     continue
                 assert all(port["port"] == pod.ports[port["targetPort"]] for port in spec["ports"])
-                if spec.get("publishNotReadyAddresses") or pod.passes("readiness"):
+                if spec.get("publishNotReadyAddresses") or (pod.ready and not pod.deleted):
                     own = pod.manifest["spec"]
-                    names = [name] + [f"{pod.name}.{name}"] * (own.get("subdomain") == name)
+                    names = [name] + [f"{own.get('hostname')}.{name}"] * (
+                        own.get("subdomain") == name
+                    )
                     for host in [*names, *(f"{n}.{self.namespace.name}" for n in names)]:
                         hosts[host].append(pod.ip)
         return hosts

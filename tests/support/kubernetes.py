@@ -26,7 +26,7 @@ _GROUPS = {
 }
 
 
-def helm(*arguments, values=None, env=None):
+def helm(*arguments, values=None, env=None, timeout_s=120):
     """`values` come last, and so outrank any file among the arguments."""
     return subprocess.run(
         [program("helm"), *map(str, arguments), *(["--values=-"] if values else [])],
@@ -34,7 +34,7 @@ def helm(*arguments, values=None, env=None):
         env=os.environ | {"KUBECONFIG": os.devnull} | (env or {}),
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=timeout_s,
     )
 
 
@@ -96,10 +96,16 @@ class Namespace:
     def list(self, resource):
         return self.call("GET", resource)["items"]
 
-    def helm(self, *arguments, values=None):
+    def set_status(self, pod, status):
+        url = f"/api/v1/namespaces/{self.name}/pods/{pod}/status"
+        headers = {"Content-Type": "application/merge-patch+json"}
+        self._cluster.api.patch(url, json={"status": status}, headers=headers)
+
+    def helm(self, *arguments, values=None, timeout_s=120):
         """It must succeed without a warning, such as one about Pod Security or an unknown field."""
         env = {"KUBECONFIG": str(self._cluster.kubeconfig)}
-        done = helm(*arguments, f"--namespace={self.name}", values=values, env=env)
+        arguments = (*arguments, f"--namespace={self.name}")
+        done = helm(*arguments, values=values, env=env, timeout_s=timeout_s)
         assert (done.returncode, done.stderr) == (0, ""), done.stderr
         return done.stdout
 
@@ -109,7 +115,8 @@ class Namespace:
 
 
 @contextlib.contextmanager
-def running_cluster(folder):
+def running_cluster(folder, *, for_a_node=False):
+    """`for_a_node` adds what a real kubelet needs. Its API must be on loopback too."""
     etcd, peer, url = (f"127.0.0.1:{free_port()}" for _ in range(3))
     token, kubeconfig = secrets.token_hex(16), folder / "kubeconfig"
     (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
@@ -156,14 +163,18 @@ def running_cluster(folder):
             service_account_key_file=folder / "key",
             service_account_signing_key_file=folder / "key",
             service_cluster_ip_range="10.96.0.0/16",
+            kubelet_preferred_address_types="Hostname",
+            disable_admission_plugins="TaintNodesByCondition",
         ).wait_until(cluster.is_ready, 120)
         start(
             "kube-controller-manager",
             kubeconfig=kubeconfig,
-            controllers=_CONTROLLERS,
+            controllers=_CONTROLLERS + ",endpointslice,persistentvolume-binder" * for_a_node,
             leader_elect="false",
             secure_port=0,
             kube_api_qps=200,
             kube_api_burst=200,
         )
+        if for_a_node:
+            start("kube-scheduler", kubeconfig=kubeconfig, leader_elect="false", secure_port=0)
         yield cluster

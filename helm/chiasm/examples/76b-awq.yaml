@@ -24,6 +24,15 @@ ingress:
   enabled: true
   host: vlm.example.com
   tlsSecret: vlm-tls
+  className: nginx
+  # For ingress-nginx. Any controller must pass 128 MiB bodies, wait as long as --request-timeout,
+  # and pass each token on at once.
+  annotations:
+    nginx.ingress.kubernetes.io/proxy-body-size: 128m
+    nginx.ingress.kubernetes.io/proxy-read-timeout: "1830"
+    nginx.ingress.kubernetes.io/proxy-send-timeout: "1830"
+    nginx.ingress.kubernetes.io/proxy-buffering: "off"
+    nginx.ingress.kubernetes.io/proxy-request-buffering: "off"
 monitoring:
   serviceMonitor: {enabled: true}
   rules: {enabled: true}

@@ -1,5 +1,7 @@
 # A trial on any cluster, without GPUs: SmolVLM-256M in about 6 GiB of memory.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
+image:
+  cpu: chiasm-cpu
 gpu:
   enabled: false
 gateway:

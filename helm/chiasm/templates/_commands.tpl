@@ -19,6 +19,9 @@
 {{- with $values.revision }}
 - {{ printf "--revision=%s" . | quote }}
 {{- end }}
+{{- with $values.adapters }}
+- {{ printf "--lora-modules=%s" (toJson .) | quote }}
+{{- end }}
 {{- if $values.mtls.existingSecret }}
 - --mtls-cert=/secrets/mtls/tls.crt
 - --mtls-key=/secrets/mtls/tls.key

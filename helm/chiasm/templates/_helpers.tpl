@@ -14,6 +14,11 @@
 {{ include "chiasm.name" .root }}-{{ .component }}
 {{- end -}}
 
+{{/* What the pods that can work together share. files/handover.py finds them by it. */}}
+{{- define "chiasm.hostname" -}}
+model-{{ list .Values.model .Values.revision .Values.adapters | toJson | sha256sum | trunc 8 }}
+{{- end -}}
+
 {{- define "chiasm.releaseSelector" -}}
 app.kubernetes.io/name: chiasm
 app.kubernetes.io/instance: {{ quote .Release.Name }}
@@ -52,7 +57,7 @@ encoder: {grpc: 23336, monitor: 23338}
 
 {{- define "chiasm.image" -}}
 {{- $image := .root.Values.image -}}
-{{- $name := has .component (list "llm" "encoder") | ternary $image.gpu $image.gateway -}}
+{{- $name := has .component (list "llm" "encoder") | ternary (.root.Values.gpu.enabled | ternary $image.gpu ($image.cpu | default $image.gpu)) $image.gateway -}}
 {{ list (trimSuffix "/" $image.registry) $name | compact | join "/" }}:{{ $image.tag | default .root.Chart.AppVersion }}
 {{- end -}}
 

@@ -6,7 +6,11 @@
 {{- $onGpu := and $values.gpu.enabled (not $isGateway) -}}
 {{- $ports := get (include "chiasm.ports" .root | fromYaml) .component -}}
 {{- /* A gateway needs no weights, so it need not be where the chart's claim can be mounted. */ -}}
-{{- $claim := and $isGateway (not (hasPrefix "/" $values.model)) | ternary $values.cache.existingClaim (include "chiasm.cacheClaim" .root) -}}
+{{- $claim := and $isGateway (not (hasPrefix "/" $values.model)) (not (toJson $values.adapters | contains `:"/`)) | ternary $values.cache.existingClaim (include "chiasm.cacheClaim" .root) -}}
+{{- /* A StatefulSet names its pods itself, so DNS cannot tell their models apart. */ -}}
+{{- $named := eq (int $values.llm.nodes) 1 -}}
+{{- $caller := $named | ternary (get (dict "llm" "gateway" "encoder" "llm") .component) "" -}}
+{{- $stopSeconds := add $values.drainTimeoutSeconds 30 -}}
 {{- $secrets := dict "mtls" $values.mtls.existingSecret -}}
 {{- $annotations := dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString $ports.monitor) -}}
 {{- if $isGateway -}}
@@ -22,7 +26,11 @@ metadata:
     {{- mergeOverwrite $annotations ($own.podAnnotations | default dict) | toYaml | nindent 4 }}
 spec:
   {{- include "chiasm.podBasics" .root | nindent 2 }}
-  terminationGracePeriodSeconds: {{ add $values.drainTimeoutSeconds 30 }}
+  terminationGracePeriodSeconds: {{ add $stopSeconds (empty $caller | ternary 0 $values.handoverTimeoutSeconds) }}
+  {{- if $named }}
+  hostname: {{ include "chiasm.hostname" .root }}
+  subdomain: {{ include "chiasm.componentName" . }}
+  {{- end }}
   {{- if and $onGpu $values.gpu.runtimeClassName }}
   runtimeClassName: {{ quote $values.gpu.runtimeClassName }}
   {{- end }}
@@ -70,9 +78,15 @@ spec:
         {{- range $name, $port := $ports }}
         - {name: {{ $name }}, containerPort: {{ $port }}}
         {{- end }}
-      {{- /* None of the three looks at another service. The last two begin once the first passes. */}}
+      {{- /* The other two probes begin once this one has passed, and look at no other service. */}}
       startupProbe:
+        {{- if $isGateway }}
+        {{- /* A new gateway must not replace an old one before its model's services can answer. */}}
+        httpGet: {path: /health, port: http, scheme: {{ $values.tls.existingSecret | empty | ternary "HTTP" "HTTPS" }}}
+        {{- else }}
         httpGet: {path: /readyz, port: monitor}
+        {{- end }}
+        terminationGracePeriodSeconds: {{ $stopSeconds }}
         periodSeconds: 5
         timeoutSeconds: 5
         failureThreshold: {{ div (add $values.startupTimeoutSeconds 4) 5 }}
@@ -82,6 +96,7 @@ spec:
         timeoutSeconds: 5
       livenessProbe:
         httpGet: {path: /livez, port: monitor}
+        terminationGracePeriodSeconds: {{ $stopSeconds }}
         periodSeconds: 10
         timeoutSeconds: 5
         failureThreshold: 6
@@ -89,6 +104,18 @@ spec:
       {{- /* Proxies go on sending to a pod for a moment after it has left its Service. */}}
       lifecycle:
         preStop: {exec: {command: [sleep, "5"]}}
+      {{- else if $caller }}
+      lifecycle:
+        preStop:
+          exec:
+            command:
+              - python
+              - -c
+              - {{ .root.Files.Get "files/handover.py" | quote }}
+              - {{ include "chiasm.hostname" .root }}
+              - {{ include "chiasm.componentName" . }}
+              - {{ include "chiasm.componentName" (dict "root" .root "component" $caller) }}
+              - {{ quote $ports.monitor }}
       {{- end }}
       terminationMessagePolicy: FallbackToLogsOnError
       resources:

@@ -25,8 +25,9 @@ spec:
         name: cpu
         target: {type: Utilization, averageUtilization: {{ int . }}}
     {{- end }}
+    {{- $tiles := lower $.Values.model | contains "qwen" | ternary 2 16 }}
     {{- $targets := dict
-      "chiasm_encoder_tiles_waiting" .tilesWaiting
+      "chiasm_encoder_tiles_waiting" (eq (toString .tilesWaiting) "auto" | ternary $tiles .tilesWaiting)
       "chiasm_llm_requests_waiting" .requestsWaiting
       "chiasm_llm_kv_cache_usage_ratio" .kvCacheUsage }}
     {{- range $metric, $target := $targets }}{{ if $target }}

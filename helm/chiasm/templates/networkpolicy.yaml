@@ -35,6 +35,10 @@ spec:
       {{- with $.Values.networkPolicy.monitors }}
       from:
         {{- toYaml . | nindent 8 }}
+        {{- /* For files/handover.py. */}}
+        - podSelector:
+            matchLabels:
+              {{- include "chiasm.selector" $this | nindent 14 }}
       {{- end }}
     {{- if $ports.nodes }}
     {{- /* gloo and NCCL choose their ports at random. */}}

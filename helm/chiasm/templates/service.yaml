@@ -16,6 +16,9 @@ spec:
     - name: http
       port: {{ int .Values.service.port }}
       targetPort: http
+      {{- with .Values.service.nodePort }}
+      nodePort: {{ int . }}
+      {{- end }}
       appProtocol: {{ $tls | ternary "https" "http" }}
     - name: grpc
       port: {{ int .Values.service.grpcPort }}
