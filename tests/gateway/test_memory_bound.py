@@ -92,3 +92,12 @@ def test_a_reply_counts_against_the_bound(tiny):
         status, _, message = refusal(gateway, [user("Hi")], **fields)
         assert status == 413 and "with its reply" in message
         assert ask(gateway, [user("Hi")], **fields | {"n": 1}).usage.completion_tokens == 400
+
+
+def test_a_prompts_scores_count_against_the_bound(tiny):
+    with scripted_gateway(tiny, request_memory_mib=64) as gateway:
+        messages = [user(words(0, 5000))]
+        status, _, message = refusal(gateway, messages, extra_body={"prompt_logprobs": 20})
+        assert status == 413 and "with its reply" in message
+        reply = ask(gateway, messages, prompt_logprobs=0)
+        assert len(reply.prompt_logprobs) == reply.usage.prompt_tokens

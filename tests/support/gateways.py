@@ -85,7 +85,7 @@ class InProcess(Chatting):
 
 
 @contextlib.contextmanager
-def gateway_in_process(model, llm_address, **options):
+def gateway_in_process(model, llm_address, *, lora_modules=None, **options):
     """Starts in a small part of the time that a process takes. Its log goes to `caplog`."""
     from chiasm_gateway.service import serve
 
@@ -93,7 +93,7 @@ def gateway_in_process(model, llm_address, **options):
     own = GatewayOptions(port=gateway.port, grpc_port=gateway.grpc_port, **options)
 
     async def start():
-        common = CommonOptions(drain_timeout=1)
+        common = CommonOptions(drain_timeout=1, lora_modules=lora_modules)
         return asyncio.ensure_future(serve(str(model), llm_address, None, common, own))
 
     async def stop():

@@ -185,11 +185,11 @@ def services_in_process(model, *, overlap=True, dtype="float32", lora_modules=No
 
 
 @contextlib.contextmanager
-def serving_in_process(model, **options):
+def serving_in_process(model, *, lora_modules=None, **options):
     """Yields a gateway's clients, with `Server`'s view of the inner services."""
     with (
-        services_in_process(model, **options) as inner,
-        gateway_in_process(model, inner.llm_address) as gateway,
+        services_in_process(model, lora_modules=lora_modules, **options) as inner,
+        gateway_in_process(model, inner.llm_address, lora_modules=lora_modules) as gateway,
     ):
         for name in ("load", "encoder_info", "wait_until_idle"):
             setattr(gateway, name, getattr(inner, name))

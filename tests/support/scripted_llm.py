@@ -15,8 +15,10 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
+from chiasm.models.adapters import open_adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.tokenizer import load_tokenizer
+from chiasm.options import CommonOptions
 from chiasm.transport import codec
 from chiasm.v1 import llm_pb2, llm_pb2_grpc
 from tests.support.gateways import gateway_in_process
@@ -57,12 +59,14 @@ class ScriptedLlm(llm_pb2_grpc.LlmServiceServicer):
     number, an answer stops after that many tokens and never ends.
     """
 
-    def __init__(self, model, *, max_model_len=8192, weights="a"):
+    def __init__(self, model, *, max_model_len=8192, weights="a", lora_modules=None):
         checkpoint = Checkpoint.open(str(model))
         self.tokenizer = load_tokenizer(checkpoint)
         self.scripts, self.hold = ["Hello."], None
         self.submits, self.cancelled, self.image_bytes = [], [], 0
-        self._identity = replace(checkpoint.identity(weights=False), weights_digest=weights)
+        identity = replace(checkpoint.identity(weights=False), weights_digest=weights)
+        adapters = CommonOptions(lora_modules=lora_modules).adapters()
+        self._identity = open_adapters(adapters).identify(identity)
         self._max_model_len = max_model_len
         size = max(self.tokenizer.encode(MARKUP) + list(self.tokenizer.controls.values())) + 1
         self._vocabulary = LLTokenizer(TokenizerWrapper(Vocabulary(self.tokenizer, size)))
@@ -132,7 +136,16 @@ class ScriptedLlm(llm_pb2_grpc.LlmServiceServicer):
         updates[0]["prefill"] = {}
         reason = "STOP" if ids[-1] in submit.stop_token_ids else "LENGTH"
         updates[-1]["finish_reason"] = f"FINISH_REASON_{reason}"
-        return updates[: self.hold]
+        return self._scores(request_id, submit) + updates[: self.hold]
+
+    def _scores(self, request_id, submit):
+        if not submit.sampling.HasField("prompt_logprobs"):
+            return []
+        top = range(300, 300 + submit.sampling.prompt_logprobs)
+        score = {"logprob": -3, "rank": 99, "top_ids": top, "top_logprobs": [-2] * len(top)}
+        count = len(submit.prompt_ids) - 1
+        parts = (min(512, count - start) for start in range(0, count, 512))
+        return [{"request_id": request_id, "prompt_logprobs": [score] * part} for part in parts]
 
     def _against_grammar(self, grammar, ids, end):
         if not grammar:
@@ -152,7 +165,9 @@ class ScriptedLlm(llm_pb2_grpc.LlmServiceServicer):
 def scripted_gateway(model, *, max_model_len=8192, **options):
     """A gateway in this process, whose `llm` is a `ScriptedLlm`."""
     with (
-        ScriptedLlm(model, max_model_len=max_model_len) as llm,
+        ScriptedLlm(
+            model, max_model_len=max_model_len, lora_modules=options.get("lora_modules")
+        ) as llm,
         gateway_in_process(model, llm.address, **options) as gateway,
     ):
         gateway.llm = llm

@@ -127,7 +127,7 @@ class Answers:
     async def _generate(
         self, generation: Generation, prompt: Prompt, caller: Caller
     ) -> AsyncIterator[AsyncGenerator[list[Token]]]:
-        """The LLM service numbers the files that it got. The client is told what it called them."""
+        """The LLM service's errors count images. The client is told of the files that it sent."""
         try:
             async with contextlib.aclosing(self._llm.generate(generation, caller)) as batches:
                 yield batches
@@ -135,8 +135,7 @@ class Answers:
             if not (found := re.match("Image ([0-9]+): ", error.message)):
                 raise
             cause = ChiasmError(error.code, error.message[found.end() :], error.param)
-            files = list(dict.fromkeys(prompt.labels))
-            raise cause.about(files[int(found[1]) - 1].name) from None
+            raise cause.about(prompt.labels[int(found[1]) - 1].name) from None
 
 
 def _generation(job: Job, prompt: Prompt, choice: int, limit: int) -> Generation:

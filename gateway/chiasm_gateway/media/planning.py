@@ -84,7 +84,8 @@ class FilePlanner:
         try:
             return self._planner.plan(data, file.limits, file.selection, room)
         except ChiasmError as error:
-            raise error.about(file.label.name) from None
+            param = file.fields.get(error.param or "", error.param)
+            raise ChiasmError(error.code, error.message, param).about(file.label.name) from None
 
     async def plan_apart(self, data: bytes, file: FileSettings, room: Room | None) -> PlannedFile:
         loop = asyncio.get_running_loop()

@@ -32,21 +32,21 @@ def chosen(gateway, model):
 
 def test_adapters_are_listed_and_chosen_by_model(tiny, folder):
     with scripted_gateway(
-        tiny, adapters={"ocr": folder, "a/sql": folder}, model_name="m"
+        tiny, lora_modules=f"ocr={folder},a/sql={folder}", model_name="m"
     ) as gateway:
         listed = [(model.id, model.root, model.parent) for model in gateway.client.models.list()]
-        assert listed == [("m", "m", None), ("ocr", folder, "m"), ("a/sql", folder, "m")]
+        assert listed == [("m", "m", None), ("a/sql", folder, "m"), ("ocr", folder, "m")]
         assert chosen(gateway, None) == chosen(gateway, "m") == ("m", "")
         assert chosen(gateway, "sql") == ("a/sql", "a/sql")
         assert gateway.client.responses.create(model="ocr", input="Hi").model == "ocr"
         hi = [{"role": "user", "content": [{"text": "Hi"}]}]
         list(chat_stub(gateway).Chat(ChatRequest(model="ocr", messages=hi)))
         assert [submit.adapter for submit in gateway.llm.submits[-2:]] == ["ocr", "ocr"]
-        assert "m, ocr, a/sql" in gateway.http.get("/v1/models/other").json()["error"]["message"]
+        assert "m, a/sql, ocr" in gateway.http.get("/v1/models/other").json()["error"]["message"]
 
 
 def test_an_adapter_with_the_models_name_takes_its_place(tiny, folder):
-    with scripted_gateway(tiny, adapters={"m": folder}, served_model_name="m,n") as gateway:
+    with scripted_gateway(tiny, lora_modules=f"m={folder}", served_model_name="m,n") as gateway:
         assert [model.id for model in gateway.client.models.list()] == ["m", "n"]
         assert [chosen(gateway, name)[1] for name in (None, "m", "n")] == ["m"] * 3
     options = GatewayOptions(served_model_name="m,n")

@@ -131,7 +131,7 @@ def target(server, tiny, tmp_path_factory):
     options = {"image_urls": False, "chat_template": str(template)}
     with gateway_in_process(tiny, server.address("llm"), **options) as gateway:
         named = {"type": "image_url", "image_url": f"{gateway.url}/livez"}
-        assert "downloads no images" in refusal(gateway, [user(named)])[2]
+        assert "downloads no files" in refusal(gateway, [user(named)])[2]
         yield gateway
     server.wait_until_idle()
     assert server.healthy() and "Restarting" not in server.log

@@ -17,7 +17,7 @@ from tests.support.scripted_llm import scripted_gateway
 from tests.support.servers import eventually
 
 FILE = file_of(picture(60, 300, 150))
-MARKUP = '<img src=x onerror="alert`1`"><b>bold</b>'
+MARKUP = '<img src=x onerror="x=1"><b>bold</b>'
 GIVE_FILE = """([kind, bytes]) => {
   const data = new DataTransfer();
   data.items.add(new File([new Uint8Array(bytes)], "<i>.png", { type: "image/png" }));
@@ -25,7 +25,7 @@ GIVE_FILE = """([kind, bytes]) => {
   document.body.dispatchEvent(new (kind == "drop" ? DragEvent : ClipboardEvent)(kind, options));
 }"""
 
-expect.set_options(timeout=int(os.environ.get("GW_T", 120_000)))
+expect.set_options(timeout=120_000)
 
 
 @pytest.fixture(scope="module")
@@ -156,7 +156,7 @@ def test_a_pdf_a_video_and_a_picture(page, scripted):
 
 MARKDOWN = f"""# Title
 Some **bold *and* more**, `a*b*`, 2 * 3 * 4, [a link](https://example.com/) and
-[no link](javascript:alert`1`) or ![picture](https://example.com/a.png).
+[no link](javascript:x=1) or ![picture](https://example.com/a.png).
 
 3. three
    - inner
@@ -164,7 +164,7 @@ Some **bold *and* more**, `a*b*`, 2 * 3 * 4, [a link](https://example.com/) and
 
 | Item | Price |
 |---|--:|
-| a \\| b | {MARKUP.replace("`", "")} |
+| a \\| b | {MARKUP} |
 
 <table onclick="alert(1)"><tr><td colspan="2">wide<img src=x><script>1</script></td></tr>
 <tr><td>c</td><td>d</td></tr></table>
@@ -187,7 +187,7 @@ def test_markdown_and_tables(page, scripted):
         "ol[start='3'] > li > p": ["three", "four"],
         "ol ul li": ["inner"],
         "th": ["Item", "Price"],
-        "td": ["a | b", MARKUP.replace("`", ""), "wide1", "c", "d"],
+        "td": ["a | b", MARKUP, "wide1", "c", "d"],
         "td[colspan='2']": ["wide1"],
         "pre": [MARKUP],
         ":is(img, script, b, [onclick])": [],

@@ -40,13 +40,14 @@ def test_a_stream_resumes_only_on_the_same_weights(tiny, other_weights):
         for llm in llms:
             llm.say("Hello.")
             llm.hold = 2
-        chunks = ask(gateway, [user("Hi")], stream=True)
+        chunks = ask(gateway, [user("Hi")], stream=True, prompt_logprobs=0)
         first, second = sorted(llms, key=lambda llm: not llm.submits)
         second.hold = None
         first.stop()
         if other_weights == "a":
             assert "".join(chunk.choices[0].delta.content for chunk in chunks) == "Hello."
             assert len(second.submits[0].output_ids) == 2
+            assert not second.submits[0].sampling.HasField("prompt_logprobs")
         else:
             with pytest.raises(openai.APIError, match="other weights"):
                 list(chunks)

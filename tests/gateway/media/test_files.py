@@ -219,6 +219,6 @@ def test_through_all_services(qwen):
     with serving_in_process(qwen) as server:
         (expected,) = answer(rendered(PDF, 2), rendered(PDF, 3))
         assert answer(file_part(PDF, pages="2-3"), n=2) == [pytest.approx(expected, abs=1e-4)] * 2
-        # Its header is sound, so only the encoder finds out.
+        # Its header is sound, so only the encoder finds out, and knows it as the fifth image.
         cut = base64.b64decode(image_part(picture(0))["image_url"]["url"].partition(",")[2])[:999]
         assert refusal(server, [user(file_part(PDF), cut)])[2].startswith("Image 2: ")

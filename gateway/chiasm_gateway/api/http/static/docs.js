@@ -34,7 +34,18 @@ function table(heads, rows) {
   return element("table", {}, row("th", heads), ...rows.map((cells) => row("td", cells)));
 }
 
-const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+const LINE_CHARACTERS = 90;
+
+/** JSON with each object on one line, if it fits there. */
+function compact(value, indent = "") {
+  const line = JSON.stringify(value, null, 1).replace(/([[{])\n *|\n *([\]}])/g, "$1$2").replace(/\n */g, " ");
+  if (typeof value !== "object" || indent.length + line.length <= LINE_CHARACTERS) return line;
+  const [inner, isList] = [`${indent}  `, Array.isArray(value)];
+  const items = Object.entries(value).map(([key, item]) => `${inner}${isList ? "" : `"${key}": `}${compact(item, inner)}`);
+  return `${isList ? "[" : "{"}\n${items.join(",\n")}\n${indent}${isList ? "]" : "}"}`;
+}
+
+const shown = (value) => (typeof value === "string" ? value : compact(value));
 
 function curl(path, operation, request) {
   const url = new URL(`.${path.replace("{name}", "NAME")}`, location.href);

@@ -51,7 +51,11 @@ function pipeTable([head, ruler, ...body]) {
 
 /** Only the cells' text and spans are taken over. A parsed document runs and loads nothing. */
 function htmlTables(source) {
-  const parsed = new DOMParser().parseFromString(source.replace(/<br\s*\/?>/gi, "\n"), "text/html");
+  // The browser would report other attributes as breaches of the page's content policy.
+  const bare = source.replace(/<([a-z]\w*)\b([^<>]*)>/gi, (_, name, attributes) =>
+    /^br$/i.test(name) ? "\n" : `<${name} ${attributes.match(/(col|row)span=["']?\d+/gi)?.join(" ").replace(/["']/g, "") ?? ""}>`,
+  );
+  const parsed = new DOMParser().parseFromString(bare, "text/html");
   return [...parsed.body.childNodes].flatMap((node) => {
     if (!node.rows) return element("p", {}, node.textContent.trim());
     const cell = ({ localName, colSpan, rowSpan, textContent }) => element(localName, { colSpan, rowSpan }, textContent.trim());
