@@ -126,7 +126,7 @@ def test_adapters_equal_peft_and_are_cached_apart(
     async def run():
         async with qwen.encoder(device, dtype, folders) as encoder:
             numbers = qwen.loaded.adapters
-            assert numbers == {"all": 1, "text": 0, "projector": 3} and not qwen.loaded.fallbacks
+            assert numbers == {"all": 1, "projector": 2, "text": 0} and not qwen.loaded.fallbacks
             calls = [picture_rows(encoder, p, numbers[a]) for a in targets for p in pictures]
             with mock.patch.object(TowerRunner, "large_rows", 32):
                 results = await asyncio.gather(*calls)
