@@ -34,7 +34,13 @@ USER 10001:10001
 EXPOSE 23333 23334
 CMD ["chiasm-gateway", "--help"]
 
-FROM base AS cpu
+# The encoder renders PDFs, which need not embed their fonts.
+FROM base AS fonts
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends fonts-liberation fonts-noto-cjk \
+    && rm -rf /var/lib/apt/lists/*
+
+FROM fonts AS cpu
 RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel \
     --mount=type=bind,target=/source \
     /source/docker/install cpu /wheel/*.whl
@@ -42,7 +48,7 @@ USER 10001:10001
 EXPOSE 23333 23334 23335 23336
 CMD ["chiasm", "--help"]
 
-FROM base AS gpu
+FROM fonts AS gpu
 # Triton compiles C at run time, against the base image's Python headers. NCCL loads libibverbs to
 # use InfiniBand. CUDA's own libraries come with torch, and the driver's from the host.
 RUN apt-get update \

@@ -31,7 +31,11 @@ Result = tuple[bool, str]
 
 
 def examine(
-    model: str | None, compute: ComputeOptions, llm: LlmOptions, encoder: EncoderOptions
+    model: str | None,
+    compute: ComputeOptions,
+    llm: LlmOptions,
+    encoder: EncoderOptions,
+    lora_modules: str | None = None,
 ) -> bool:
     """Prints the report, and returns whether every check passed."""
     gpus = 0 if compute.device == "cpu" else count_gpus()
@@ -45,7 +49,7 @@ def examine(
         passed &= _show(f"Kernels on {device}", _check("kernels", device, *options))
     passed &= _show("All-reduce", _all_reduce(ranks if llm.tp > 1 else _any_ranks(ranks[0], gpus)))
     if model is not None:
-        arguments = to_arguments(compute, llm, encoder)
+        arguments = [*to_arguments(compute, llm, encoder), f"--lora-modules={lora_modules or ''}"]
         passed &= _show(f"{model} at --tp {llm.tp}", _check("fit", model, *arguments))
     print("All checks passed." if passed else "Some checks FAILED.")
     return passed

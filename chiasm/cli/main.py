@@ -34,6 +34,7 @@ from chiasm.options.client import (
     RequestOptions,
 )
 from chiasm.options.command import SectionedHelp, command, new_app, showing_errors
+from chiasm.options.common import LoraModules
 from chiasm.options.declaring import option
 from chiasm.options.serve import ServeOptions
 from chiasm.runtime.launcher import Deployment, DeploymentSettings
@@ -177,11 +178,12 @@ def doctor(
     llm: LlmOptions,
     encoder: EncoderOptions,
     model: Annotated[str | None, typer.Argument(help="A model whose fit to check.")] = None,
+    lora_modules: LoraModules = None,
 ) -> None:
     """Check this machine, and print what a bug report needs."""
     from chiasm.cli.doctor import examine
 
-    if not examine(model, compute, llm, encoder):
+    if not examine(model, compute, llm, encoder, lora_modules):
         raise typer.Exit(1)
 
 

@@ -28,6 +28,14 @@ Monitor = Annotated[
     str | None,
     option("Monitoring", "Where to serve /metrics, /livez and /readyz: HOST:PORT or unix:PATH."),
 ]
+LoraModules = Annotated[
+    str | None,
+    option(
+        "General",
+        "LoRA adapters to serve beside the model: NAME=PATH, joined by commas, or JSON.",
+        callback=check_adapters,
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -35,14 +43,7 @@ class CommonOptions:
     revision: Annotated[
         str | None, option("General", "A hub model's branch, tag or commit. Default: main.")
     ] = None
-    lora_modules: Annotated[
-        str | None,
-        option(
-            "General",
-            "LoRA adapters to serve beside the model: NAME=PATH, joined by commas, or JSON.",
-            callback=check_adapters,
-        ),
-    ] = None
+    lora_modules: LoraModules = None
     log_level: Annotated[
         LogLevel, option("Monitoring", "The least severity to log.", case_sensitive=False)
     ] = LogLevel.INFO

@@ -82,8 +82,9 @@ gateway:
   args: []
   resources:
     requests: {cpu: 1, memory: 1Gi}
-    # A gateway stays within its --request-memory-mib, 4096 by default, and 1 GiB more.
-    limits: {memory: 6Gi}
+    # A gateway stays within its --request-memory-mib, 4096 by default, and 1 GiB more. Up to 8
+    # workers each keep a document or video of up to 128 MiB open.
+    limits: {memory: 8Gi}
   # Pods that an eviction or an upgrade may take away at once: a number or a percentage.
   maxUnavailable: 1
   autoscaling:
@@ -103,7 +104,8 @@ encoder:
   replicas: 1
   args: []
   resources:
-    requests: {cpu: 4, memory: 8Gi}
+    # Of the memory, 4 GiB is an allowance for documents and videos, and the workers that read them.
+    requests: {cpu: 4, memory: 12Gi}
   maxUnavailable: 1
   # Whether an upgrade starts a new pod before it stops an old one, which takes spare GPUs. `auto`
   # does so only for a single replica.

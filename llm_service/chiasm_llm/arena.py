@@ -1,5 +1,6 @@
 """The shared memory in which the front leaves feature rows for rank 0."""
 
+import ctypes
 import mmap
 import os
 
@@ -15,13 +16,18 @@ Arena = npt.NDArray[np.float16]
 _DEFAULT_ROWS = 32_768
 # A model without a vision tower gets only rows that its clients made.
 _TEXT_PAGE_ROWS = 64
+_MFD_CLOEXEC = 1
 
 
 def create_arena(spec: ModelSpec, size_mib: int | None) -> int:
     """Returns a descriptor. The memory has no name, so even SIGKILL leaves nothing behind."""
     row_bytes, page_rows = 2 * spec.feature_width, _page_rows(spec)
     rows = _DEFAULT_ROWS if size_mib is None else (size_mib << 20) // row_bytes
-    descriptor = os.memfd_create("chiasm-features")
+    # conda-forge's Python is built without os.memfd_create.
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor: int = libc.memfd_create(b"chiasm-features", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "Cannot create the feature buffer")
     os.ftruncate(descriptor, max(2, rows // page_rows) * page_rows * row_bytes)
     return descriptor
 

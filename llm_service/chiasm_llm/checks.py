@@ -7,10 +7,13 @@ import torch
 import typer
 
 from chiasm.core.errors import FatalError
+from chiasm.device.adapters import AdapterWeights
 from chiasm.device.hardware import choose_dtype, free_bytes, open_device
 from chiasm.models import describe
+from chiasm.models.adapters import open_adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.options import ComputeOptions, EncoderOptions, LlmOptions
+from chiasm.options.adapters import read_adapters
 from chiasm.options.command import command
 from chiasm.planning.encoder_memory import PROCESS_BYTES, encoder_bytes
 from chiasm.planning.memory import plan_memory
@@ -84,17 +87,28 @@ def all_reduce(rank: int, names: str, rendezvous: str) -> None:
 
 @app.command()
 @command
-def fit(model: str, compute: ComputeOptions, llm: LlmOptions, encoder: EncoderOptions) -> None:
+def fit(
+    model: str,
+    compute: ComputeOptions,
+    llm: LlmOptions,
+    encoder: EncoderOptions,
+    lora_modules: str = "",
+) -> None:
     spec, gpus = describe(Checkpoint.open(model)), torch.cuda.device_count()
     ranks = place(compute.device, llm.tp, gpus)
     (tower,) = place_encoders(encoder.encoder_device, 1, ranks, gpus)
-    itemsize = choose_dtype(compute.dtype, torch.device(ranks[0])).itemsize
+    dtype = choose_dtype(compute.dtype, torch.device(ranks[0]))
+    adapters = open_adapters(read_adapters(lora_modules))
+    weights, itemsize = AdapterWeights(adapters, spec, torch.device("cpu"), dtype), dtype.itemsize
+    if adapters:
+        print(f"These adapters match the model: {', '.join(adapters.names)}.")
     plan = plan_memory(
         spec,
         [free_bytes(torch.device(name)) // ranks.count(name) for name in ranks],
         encoders_beside=[ranks.index(tower)] if tower in ranks else [],
         itemsize=itemsize,
         fp8=llm.quantization is not None,
+        adapter_bytes=weights.size_bytes(tower=False),
         cache_share=llm.cache_max_entry_count,
     )
     print(*plan.lines(), sep="\n")

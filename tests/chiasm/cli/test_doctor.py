@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from benchmarks.adapters import write_adapter
 from chiasm import __version__
 from chiasm.cli import doctor
 from chiasm.options import ComputeOptions, EncoderOptions, LlmOptions
@@ -35,12 +36,15 @@ def run(module, *arguments, env):
 )
 def test_the_report(tiny, options, facts, tmp_path):
     env = injecting(tmp_path, ONE_KERNEL)
+    write_adapter(tiny, tmp_path / "lora", rank=4, seed=0)
+    options = [*options, f"--lora-modules=tuned={tmp_path}/lora"]
     status, report = run("chiasm", "doctor", tiny, "--kv-cache-tokens=1024", *options, env=env)
     assert status == 0
     facts = [
         *facts,
         f"chiasm {__version__}",
         "/dev/shm",
+        "These adapters match the model: tuned",
         "add_norm: equals its reference op",
     ]
     for fact in [*facts, "1024 tokens of KV cache", "All checks passed"]:
