@@ -2,6 +2,7 @@
 
 import base64
 import io
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import numpy as np
@@ -51,7 +52,16 @@ def number_of(frame):
     return sum(1 << bit for bit in range(_BITS) if stripes[bit] > 127)
 
 
-def video_of(
+def video_of(*arguments, **options):
+    """Encodes in a thread of its own. As root, the AV1 encoder gives its caller real-time priority.
+
+    Every process that the tests started from then on would inherit that, and starve the machine.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_encode, *arguments, **options).result()
+
+
+def _encode(
     frames, format="mp4", codec="libx264", rate=10, *, times_ms=None, rotation=0, gop=12, **options
 ):
     """`options` are the muxer's. `times_ms` gives each frame a time of its own."""
