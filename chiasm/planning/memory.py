@@ -1,4 +1,4 @@
-"""Plans what each rank's gpu holds. Pure arithmetic, so it needs neither a GPU nor weights."""
+"""Plans what each rank's GPU holds. Pure arithmetic, so it needs neither a GPU nor weights."""
 
 import math
 from collections.abc import Sequence

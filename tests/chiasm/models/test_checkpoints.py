@@ -67,6 +67,12 @@ def test_the_second_spelling_of_tensor_names(folder):
     assert torch.equal(open_weights(folder).read(NORM, range(10, 20)), expected)
 
 
+def compressed(kind, bits, packing, **weights):
+    group = {"weights": {"type": kind, "num_bits": bits, **weights}}
+    settings = {"quant_method": "compressed-tensors", "format": packing}
+    return {"quantization_config": settings | {"config_groups": {"group_0": group}}}
+
+
 @pytest.mark.parametrize(
     "section, change, message",
     [
@@ -83,6 +89,10 @@ def test_the_second_spelling_of_tensor_names(folder):
         ("text_config", {"quantization_config": AWQ | {"bits": 8}}, "AWQ with bits = 8"),
         ("text_config", {"quantization_config": AWQ | {"group_size": 16}}, "group_size = 16"),
         ("text_config", {"quantization_config": AWQ | {"version": "GEMV"}}, "gemv"),
+        (None, {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64]}}, "64"),
+        (None, compressed("float", 4, "nvfp4-pack-quantized"), r"float4 weights \(nvfp4"),
+        (None, compressed("int", 8, "int-quantized"), "int8 weights"),
+        (None, compressed("int", 4, "pack-quantized", actorder="group"), "actorder = 'group'"),
     ],
 )
 def test_unsupported_configs(folder, section, change, message):
