@@ -154,9 +154,9 @@ def resize():
     image = torch.randint(256, (900, 1600, 3), dtype=torch.uint8, device=DEVICE)
 
     def builtin():
-        wide = image.permute(2, 0, 1)[None].float()
+        pixels = image.permute(2, 0, 1)[None].float()
         return (
-            F.interpolate(wide, (896, 1792), mode="bicubic", antialias=True).clamp_(0, 255).byte()
+            F.interpolate(pixels, (896, 1792), mode="bicubic", antialias=True).clamp_(0, 255).byte()
         )
 
     return Case("resize", (image, 1792, 896, "bicubic"), builtin, image.nbytes + 896 * 1792 * 3)
