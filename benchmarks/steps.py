@@ -23,7 +23,7 @@ from chiasm_encoder.tower.selection import select_tower_kernels
 from chiasm_kernels import BLOCK_TOKENS, triton_ops
 from chiasm_llm.rank.builder import RunnerBuilder
 from chiasm_llm.rank.distributed.group import Group
-from chiasm_llm.rank.inputs import Header
+from chiasm_llm.rank.inputs import StepHeader
 from chiasm_llm.scheduling.budget import step_budget
 from chiasm_llm.scheduling.step import Chunk, StatePlan, Step
 
@@ -89,7 +89,7 @@ def main(model, fp8):
         plan = packer.pack(step_of(spans, packer.state_blocks, spec.decoder.vocab))
         if spec.decoder.experts:
             name += f", {experts_touched(partial(runner.forward, plan)):.0f} experts a layer"
-        runner.warm_up([Header.of(plan).shape], capture=True)
+        runner.warm_up([StepHeader.of(plan).shape], capture=True)
         report(name, partial(runner.forward, plan))
 
     weights = Weights(checkpoint, spec, device, torch.bfloat16)

@@ -13,7 +13,7 @@ from chiasm.models.checkpoint import FOLDER_VARIABLE, Checkpoint
 from chiasm.observe.observer import RESTARTS_VARIABLE
 from chiasm.options import CommonOptions, ComputeOptions, EncoderOptions, to_arguments
 from chiasm.runtime.process import spawn
-from chiasm.runtime.supervisor import Probes, Supervised
+from chiasm.runtime.supervisor import HealthChecks, Supervised
 from chiasm.transport.probe import responds
 
 EXIT_S = 3.0
@@ -54,7 +54,7 @@ class Children:
             return spawn(module, [*line, "--", checkpoint.name], env=variables)
 
         live, ready = (partial(responds, monitor, path) for path in ("/livez", "/readyz"))
-        probes = Probes(live, ready, self._compute.stall_timeout)
+        probes = HealthChecks(live, ready, self._compute.stall_timeout)
         self._services.append(Supervised(title, start, probes))
         return self._services[-1]
 

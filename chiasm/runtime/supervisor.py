@@ -25,7 +25,7 @@ _LOADING_STALL_S = 300.0
 
 
 @dataclass(frozen=True)
-class Probes:
+class HealthChecks:
     """How to check on a service: two probes that take a timeout, and the silence that is a hang."""
 
     is_live: Callable[[float], bool]
@@ -36,7 +36,7 @@ class Probes:
 class _Run:
     """One start of a service: its process, and a thread for the probes, which may block."""
 
-    def __init__(self, process: subprocess.Popen[bytes], probes: Probes) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], probes: HealthChecks) -> None:
         self.process = process
         self.ready_since: float | None = None
         self._probes = probes
@@ -77,7 +77,7 @@ class Supervised:
     """A service that is restarted when it exits or stops answering."""
 
     def __init__(
-        self, name: str, start: Callable[[int], subprocess.Popen[bytes]], probes: Probes
+        self, name: str, start: Callable[[int], subprocess.Popen[bytes]], probes: HealthChecks
     ) -> None:
         """`start` takes the number of restarts so far."""
         self._name, runs = name, itertools.count()

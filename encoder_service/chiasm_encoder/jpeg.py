@@ -16,7 +16,7 @@ _PARTS = 64
 _WRITTEN = 255
 
 
-class Decoder:
+class JpegDecoder:
     """An incremental JPEG decoder. It gives the same pixels as `images.decode`."""
 
     def __init__(self, data: bytes, pixels: npt.NDArray[np.uint8]) -> None:

@@ -71,7 +71,7 @@ class Preprocessor:
         width, height = size
         pinned = self._on_gpu and 4 * width * height <= _MAX_PINNED_BYTES
         decoded = torch.empty(height, width, 4, dtype=torch.uint8, pin_memory=pinned)
-        decoder, pixels, uploaded = jpeg.Decoder(data, decoded.numpy()), None, 0
+        decoder, pixels, uploaded = jpeg.JpegDecoder(data, decoded.numpy()), None, 0
         lines, top = self._lines_for_top(plan, height), [t for t in wanted if t < plan.grid_columns]
         decode_rest = decoder.decode_rest
         if early and top and lines < height and decoder.decode_top(lines) and not decoder.ended:

@@ -38,7 +38,7 @@ def jpeg_of(image, **options):
 def decoding(data):
     width, height = images.upright_size(data)
     pixels = np.full((height, width, 4), 255, np.uint8)  # as a buffer that was used before
-    return jpeg.Decoder(data, pixels), pixels[..., :3]
+    return jpeg.JpegDecoder(data, pixels), pixels[..., :3]
 
 
 @pytest.mark.parametrize("name", KINDS)

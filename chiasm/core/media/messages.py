@@ -17,7 +17,7 @@ _LENGTHS = struct.Struct("<QQ")
 _MAX_BYTES = 2 << 30
 
 
-class Job(Struct):
+class WorkerJob(Struct):
     """A call of one of a reader's methods. The file follows, unless the worker has it open."""
 
     reader: ReaderName

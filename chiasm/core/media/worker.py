@@ -15,7 +15,7 @@ from PIL import Image
 
 from chiasm.core.errors import ChiasmError
 from chiasm.core.media import messages
-from chiasm.core.media.messages import Job, Reply
+from chiasm.core.media.messages import Reply, WorkerJob
 
 
 class _Server:
@@ -25,7 +25,7 @@ class _Server:
         self._memory_bytes = memory_bytes
         self._reader: Any = None
 
-    def answer(self, job: Job, data: bytes) -> tuple[Reply, bytes]:
+    def answer(self, job: WorkerJob, data: bytes) -> tuple[Reply, bytes]:
         module = importlib.import_module(f"chiasm.core.media.readers.{job.reader}")
         # The signal's default action ends the process, even inside a library's endless loop.
         signal.setitimer(signal.ITIMER_PROF, job.cpu_s)
@@ -61,7 +61,7 @@ def main(memory_bytes: int) -> None:
     connection, server = socket.socket(fileno=socket.dup(0)), _Server(memory_bytes)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            messages.send(connection, *server.answer(*messages.receive(connection, Job)))
+            messages.send(connection, *server.answer(*messages.receive(connection, WorkerJob)))
 
 
 if __name__ == "__main__":

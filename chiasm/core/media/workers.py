@@ -13,7 +13,7 @@ import msgspec
 
 from chiasm.core.errors import ChiasmError, Code
 from chiasm.core.media import messages
-from chiasm.core.media.messages import Job, ReaderName, Reply
+from chiasm.core.media.messages import ReaderName, Reply, WorkerJob
 
 # The cap is on CPU time, so that a busy machine is not taken for a bad file. A worker that hangs
 # without using any is given this many times as long.
@@ -73,7 +73,7 @@ class Workers:
         with self._free:
             worker = self._take(file)
             same_file, worker.file = worker.file == (file.reader, file.digest), None
-            job = Job(file.reader, method, list(arguments), same_file, self._cpu_s)
+            job = WorkerJob(file.reader, method, list(arguments), same_file, self._cpu_s)
             reply = None
             try:
                 messages.send(worker.connection, job, b"" if same_file else file.data)

@@ -6,7 +6,7 @@ from chiasm.device.adapters import AdapterWeights
 from chiasm.device.weights import Weights
 from chiasm.models import VisionSpec
 from chiasm_encoder.tower.base import Encoded, Steps, VisionTower
-from chiasm_encoder.tower.layers import Reader
+from chiasm_encoder.tower.layers import TowerReader
 from chiasm_encoder.tower.native import NativeTower
 from chiasm_encoder.tower.tiled import TiledTower
 from chiasm_kernels import AdapterSelection, Kernels
@@ -24,4 +24,4 @@ def load_tower(
     """`columns` is the decoder's hidden size."""
     kind = NativeTower if spec.tile_px is None else TiledTower
     selection = AdapterSelection(torch.zeros(1, dtype=torch.int32, device=weights.device))
-    return kind(Reader(spec, weights, kernels, adapters, selection), columns)
+    return kind(TowerReader(spec, weights, kernels, adapters, selection), columns)

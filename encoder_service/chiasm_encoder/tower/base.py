@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from chiasm.device.weights import with_progress
-from chiasm_encoder.tower.layers import Reader
+from chiasm_encoder.tower.layers import TowerReader
 
 
 class Encoded(NamedTuple):
@@ -32,7 +32,7 @@ class VisionTower(ABC):
     # The batch sizes, in feature rows and ascending, to which a GPU pads its batches.
     buckets: Sequence[int]
 
-    def __init__(self, read: Reader, columns: int) -> None:
+    def __init__(self, read: TowerReader, columns: int) -> None:
         self.spec = spec = read.spec
         self.device, self.dtype = read.weights.device, read.weights.dtype
         self.pixel_dtype = torch.float32 if spec.raw_thumbnail else torch.uint8

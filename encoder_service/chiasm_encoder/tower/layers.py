@@ -57,7 +57,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Layer:
+class TowerLayer:
     """A pre-norm transformer layer. The tower computes attention between its two halves."""
 
     attention_norm: Norm
@@ -97,7 +97,7 @@ class Projector:
 
 
 @dataclass(frozen=True)
-class Reader:
+class TowerReader:
     """Reads a tower's tensors by role. `index` fills the `{}` in their names."""
 
     spec: VisionSpec
@@ -107,7 +107,7 @@ class Reader:
     selection: AdapterSelection
     index: int = 0
 
-    def at(self, index: int) -> "Reader":
+    def at(self, index: int) -> "TowerReader":
         return replace(self, index=index)
 
     def tensor(self, role: str) -> Tensor:
@@ -139,10 +139,10 @@ class Reader:
         linear = make_linear(self.kernels, F.pad(weight, padding), bias)
         return (lambda x: linear(F.pad(x, padding))) if any(padding) else linear
 
-    def layer(self) -> Layer:
+    def layer(self) -> TowerLayer:
         qkv = ["qkv"] if "qkv" in self.spec.tensors else ["q", "k", "v"]
         up, down = self._mlp() if self.spec.activation else self._gated_mlp()
-        return Layer(
+        return TowerLayer(
             attention_norm=self.norm("attention_norm"),
             qkv=self._linear(*qkv),
             # transformers fixes this eps.

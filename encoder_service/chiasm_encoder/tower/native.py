@@ -10,7 +10,7 @@ from torch import Tensor
 
 from chiasm.planning.encoder_memory import BATCH_ROWS, CHUNK_ROWS
 from chiasm_encoder.tower.base import Encoded, Steps, VisionTower, peaks_of
-from chiasm_encoder.tower.layers import Layer, Reader, Residual
+from chiasm_encoder.tower.layers import Residual, TowerLayer, TowerReader
 from chiasm_encoder.tower.tables import ChunkTables, TableLayout
 
 # A step of this many feature rows against the largest tile takes a small CPU a few seconds, which
@@ -41,7 +41,7 @@ class NativeTower(VisionTower):
     # Padding costs at most 256 patches, and less in small batches.
     buckets = (*range(32, 512, 32), *range(512, BATCH_ROWS + 1, 64))
 
-    def __init__(self, read: Reader, columns: int) -> None:
+    def __init__(self, read: TowerReader, columns: int) -> None:
         super().__init__(read, columns)
         spec = self.spec
         chunk_rows = CHUNK_ROWS if self.device.type == "cuda" else _CPU_CHUNK_ROWS
@@ -109,7 +109,7 @@ class NativeTower(VisionTower):
         return Encoded(features.flatten(1), peaks)
 
     def _run_layer(
-        self, layer: Layer, chunks: list[_Chunk], *, windowed: bool
+        self, layer: TowerLayer, chunks: list[_Chunk], *, windowed: bool
     ) -> Generator[None, None, None]:
         """Every chunk's keys and values come first, since each chunk attends to them all."""
         if len(chunks) == 1:
@@ -128,7 +128,7 @@ class NativeTower(VisionTower):
             layer.after_attention(chunk.residual, attended)
             yield
 
-    def _rotated_qkv(self, layer: Layer, chunk: _Chunk) -> Tensor:
+    def _rotated_qkv(self, layer: TowerLayer, chunk: _Chunk) -> Tensor:
         qkv = layer.before_attention(chunk.residual).view(len(chunk.angles), 3, self.spec.heads, -1)
         self._kernels.rotate_heads(qkv, chunk.angles)
         return qkv

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from chiasm.planning.encoder_memory import BATCH_TILES
 from chiasm_encoder.tower.base import Encoded, Steps, VisionTower, peaks_of
-from chiasm_encoder.tower.layers import Layer, Reader, Residual
+from chiasm_encoder.tower.layers import Residual, TowerLayer, TowerReader
 from chiasm_encoder.tower.selection import select_tile_attention
 
 
 class TiledTower(VisionTower):
     """A vision tower with a learned position for each patch. A batch is a stack of tiles."""
 
-    def __init__(self, read: Reader, columns: int) -> None:
+    def __init__(self, read: TowerReader, columns: int) -> None:
         super().__init__(read, columns)
         spec = self.spec
         assert spec.tile_px is not None
@@ -64,7 +64,7 @@ class TiledTower(VisionTower):
             return residual
         return Residual(self._first_norm(residual).float())
 
-    def _attend(self, layer: Layer, qkv: Tensor) -> Tensor:
+    def _attend(self, layer: TowerLayer, qkv: Tensor) -> Tensor:
         q, k, v = qkv.view(-1, 3, self.spec.hidden).unbind(1)
         if layer.q_norm is not None and layer.k_norm is not None:
             # These norms span all of a token's channels, not one head's.

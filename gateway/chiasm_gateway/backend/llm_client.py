@@ -22,7 +22,6 @@ from chiasm.core.generation import (
     Image,
     Logprobs,
     Prefill,
-    Sampling,
     Token,
 )
 from chiasm.models.checkpoint import Identity
@@ -32,6 +31,7 @@ from chiasm.transport import codec, excerpts
 from chiasm.transport.replicas import PROBE_TIMEOUT_S, Replica, Replicas
 from chiasm.transport.tls import Tls
 from chiasm.v1 import common_pb2, llm_pb2, llm_pb2_grpc
+from chiasm_gateway.backend.inbox import Inbox
 from chiasm_gateway.backend.pacing import Pacer
 from chiasm_gateway.memory import Account
 
@@ -39,12 +39,6 @@ log = logging.getLogger(__name__)
 
 # Image bytes in one message. More would hold up the other requests on the stream.
 _PAYLOAD_BYTES = 1 << 20
-# Keeps a reply to a slow client under 4 MiB, even with 128 alternatives for each token.
-_TOKENS_AT_ONCE = 256
-# The memory of a token that waits for a slow client, and of each of its alternatives.
-_TOKEN_BYTES, _ALTERNATIVE_BYTES = 320, 80
-# Waiting tokens are charged this many at a time, to keep the account's lock off the hot path.
-_CHARGE_EVERY = 64
 _FINISH_REASONS: dict[int, FinishReason] = {
     llm_pb2.FINISH_REASON_STOP: "stop",
     llm_pb2.FINISH_REASON_LENGTH: "length",
@@ -201,53 +195,6 @@ class LlmClient:
         return self._streams[replica]
 
 
-class _Inbox:
-    """One generation's tokens. They pile up while its client is slow, which stalls no other."""
-
-    def __init__(self, account: Account, sampling: Sampling) -> None:
-        self.tokens: list[Token] = []
-        self.error: ChiasmError | None = None
-        self.arrived = asyncio.Event()
-        # Whether the error is that the gateway has no memory for more tokens.
-        self.overflowed = False
-        self._account = account
-        alternatives = len(sampling.logprob_token_ids) or sampling.top_logprobs or 0
-        self._token_bytes = _TOKEN_BYTES + alternatives * _ALTERNATIVE_BYTES
-        self._score_bytes = _TOKEN_BYTES + (sampling.prompt_logprobs or 0) * _ALTERNATIVE_BYTES
-        self._charged_tokens = 0
-        # The prompt's scores, until they are handed to the first token.
-        self._scores: list[Logprobs] | None = None if sampling.prompt_logprobs is None else []
-
-    def put_scores(self, scores: Sequence[common_pb2.Logprobs]) -> None:
-        assert self._scores is not None
-        self._scores += map(_logprobs, scores)
-        self._charge(len(scores) * self._score_bytes)
-
-    def put(self, token: Token) -> None:
-        """The account is charged for the longest backlog so far."""
-        if self._scores is not None:
-            token, self._scores = msgspec.structs.replace(token, prompt_logprobs=self._scores), None
-        self.tokens.append(token)
-        if len(self.tokens) >= self._charged_tokens + _CHARGE_EVERY:
-            self._charged_tokens += _CHARGE_EVERY
-            self._charge(_CHARGE_EVERY * self._token_bytes)
-
-    def _charge(self, size_bytes: int) -> None:
-        try:
-            self._account.charge(size_bytes)
-        except ChiasmError as error:
-            self.error, self.overflowed = error.with_traceback(None), True
-
-    async def take(self) -> list[Token]:
-        while not self.tokens:
-            if self.error:
-                raise ChiasmError(self.error.code, self.error.message)
-            self.arrived.clear()
-            await self.arrived.wait()
-        tokens, self.tokens = self.tokens[:_TOKENS_AT_ONCE], self.tokens[_TOKENS_AT_ONCE:]
-        return tokens
-
-
 class _Stream:
     """The Generate call to one replica, which carries all of the requests to it."""
 
@@ -257,7 +204,7 @@ class _Stream:
         self.ended = False
         self._pacer = pacer
         self._call = llm_pb2_grpc.LlmServiceStub(replica.channel).Generate()
-        self._inboxes: dict[int, _Inbox] = {}
+        self._inboxes: dict[int, Inbox] = {}
         self._ids = itertools.count()
         # Submissions and cancellations, which overtake the payloads of large images.
         self._urgent: deque[llm_pb2.GenerateRequest] = deque()
@@ -269,7 +216,7 @@ class _Stream:
         self._task = asyncio.create_task(running, context=contextvars.Context())
 
     @contextlib.contextmanager
-    def open(self, generation: Generation, caller: Caller) -> Iterator[_Inbox]:
+    def open(self, generation: Generation, caller: Caller) -> Iterator[Inbox]:
         """Leaving the block before the generation has ended cancels it."""
         request_id = next(self._ids)
         message = llm_pb2.GenerateRequest(request_id=request_id, submit=_submit(generation))
@@ -280,7 +227,7 @@ class _Stream:
             if self not in caller.shares:
                 caller.shares[self] = self._share(generation.images)
             message.submit.shared_images = caller.shares[self]
-        inbox = _Inbox(caller.account, generation.sampling)
+        inbox = Inbox(caller.account, generation.sampling)
         self._inboxes[request_id] = inbox
         self._send(message)
         del message
@@ -382,7 +329,7 @@ class _Stream:
                 elif update.HasField("token_id"):
                     inbox.put(_token(update))
                 else:
-                    inbox.put_scores(update.prompt_logprobs)
+                    inbox.put_scores([_logprobs(score) for score in update.prompt_logprobs])
                 if inbox.error or update.finish_reason:
                     del self._inboxes[update.request_id]
                 if inbox.overflowed:

@@ -53,7 +53,7 @@ def _offsets(shape: Shape) -> list[int]:
     return list(accumulate(size + -size % 4 for size in sizes))
 
 
-class Header(NamedTuple):
+class StepHeader(NamedTuple):
     """The start of a plan, which every rank reads on the host."""
 
     shape: Shape
@@ -64,7 +64,7 @@ class Header(NamedTuple):
     copies: int
 
     @classmethod
-    def of(cls, plan: Tensor) -> "Header":
+    def of(cls, plan: Tensor) -> "StepHeader":
         *shape, chunks, scored, copies = plan[:_HEADER_INTS].tolist()
         return cls(Shape(*shape), chunks, scored, copies)
 
@@ -141,7 +141,7 @@ class Packer:
 
     def blank(self, shape: Shape) -> Tensor:
         """A plan that is all padding."""
-        return torch.from_numpy(_blank(Header(shape, shape.chunks, 0, 0), 0))
+        return torch.from_numpy(_blank(StepHeader(shape, shape.chunks, 0, 0), 0))
 
     def pack(self, step: Step) -> Tensor:
         chunks = step.chunks
@@ -174,7 +174,7 @@ class Packer:
 
         rest = [*step.scored_rows, *step.copies, *step.copies.values()]
         tail = attention.blocks + array("i", rest)
-        header = Header(shape, len(chunks), len(step.scored_rows), len(step.copies))
+        header = StepHeader(shape, len(chunks), len(step.scored_rows), len(step.copies))
         plan, offsets = _blank(header, len(tail)), _offsets(shape)
         parts = tokens, positions, slots, last_rows, *tables, adapter_ids, tail
         for offset, part in zip(offsets, parts, strict=True):
@@ -218,7 +218,7 @@ def _state_saves(chunk: Chunk) -> tuple["array[int] | None", list[Save]]:
     return chunk.state.source, [*saves, (chunk.count, chunk.state.target)]
 
 
-def _blank(header: Header, tail: int) -> np.ndarray:
+def _blank(header: StepHeader, tail: int) -> np.ndarray:
     tokens, positions, slots, last_rows, *_, end = _offsets(header.shape)
     plan = np.zeros(end + tail, np.int32)
     plan[:_HEADER_INTS] = [*header.shape, *header[1:]]

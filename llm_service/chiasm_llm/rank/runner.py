@@ -7,7 +7,7 @@ from torch import Tensor
 
 from chiasm.planning.memory import SCORED_ROWS
 from chiasm_llm.rank.cache import Cache
-from chiasm_llm.rank.inputs import Header, Inputs, Packer, Shape
+from chiasm_llm.rank.inputs import Inputs, Packer, Shape, StepHeader
 from chiasm_llm.rank.model.decoder import Activations, Decoder
 
 
@@ -47,7 +47,7 @@ class ModelRunner:
         On rank 0, `fill` writes image rows into the embeddings, and into the DeepStack inputs.
         `score` takes the logits of the plan's scored rows, a few at a time.
         """
-        header, decoder = Header.of(plan), self._decoder
+        header, decoder = StepHeader.of(plan), self._decoder
         on_device = self._plan[: len(plan)]
         on_device.copy_(plan.pin_memory() if on_device.is_cuda else plan, non_blocking=True)
         if header.copies:

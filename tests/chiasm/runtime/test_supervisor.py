@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from chiasm.runtime.supervisor import Probes, Supervised
+from chiasm.runtime.supervisor import HealthChecks, Supervised
 from tests.support.servers import eventually
 
 
@@ -21,7 +21,9 @@ def test_a_silent_service_is_restarted_unless_it_is_loading(loading, caplog):
         probed.append(timeout_s)
         return len(probed) == 1 or len(started) > 1
 
-    service = Supervised("encoder", start, Probes(is_live, lambda _: not loading, stall_s=0.1))
+    service = Supervised(
+        "encoder", start, HealthChecks(is_live, lambda _: not loading, stall_s=0.1)
+    )
     try:
         eventually(lambda: len(probed) >= 3)
         service.check(restart=True)  # notices
