@@ -1,5 +1,7 @@
 """Documents and videos through all three services, against pictures and against transformers."""
 
+import asyncio
+import itertools
 import re
 from unittest import mock
 
@@ -10,7 +12,7 @@ from PIL import Image
 from transformers.video_utils import load_video
 
 from chiasm_encoder.encoder import Encoder
-from chiasm_encoder.files import StoredFile
+from chiasm_encoder.files import MissingFileError, StoredFile
 from tests.support.gateways import refusal
 from tests.support.in_process import serving_in_process
 from tests.support.media import file_part, numbered_pdf, rendered, video_of, video_part
@@ -105,6 +107,24 @@ def test_pages_are_their_renderings_and_each_is_rendered_once(served):
         assert render.call_count == 4 and store.call_count == 1
     pictures = [rendered(data, page, 100) for page in (999, 2, 3)]
     assert_same(reply, served.chat([user(*pictures, "Sum?")]))
+
+
+@pytest.mark.parametrize("served", ["tiny"], indirect=True)
+def test_a_miss_that_arrives_after_the_file_does_not_send_it_again(served):
+    encode, misses = Encoder.encode, itertools.count()
+
+    async def with_late_misses(*arguments):
+        try:
+            async for item in encode(*arguments):
+                yield item
+        except MissingFileError:
+            await asyncio.sleep(0.3 * next(misses))
+            raise
+
+    document = file_part(numbered_pdf(2, "/MediaBox [0 0 70 70]"))
+    with spy(Encoder, "store") as store, mock.patch.object(Encoder, "encode", with_late_misses):
+        served.chat([user(document)], max_tokens=1)
+    assert next(misses) == 2 and store.call_count == 1
 
 
 @OF_TWO_KINDS

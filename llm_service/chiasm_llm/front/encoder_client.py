@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import grpc
 import msgspec
@@ -39,6 +40,33 @@ async def _probe(channel: grpc.aio.Channel) -> EncoderInfo:
     return EncoderInfo(codec.identity_of_message(info.model), dict(info.kernel_fallbacks))
 
 
+class _FileUpload:
+    """The sending of one file to one encoder, shared by the excerpts that are being fetched."""
+
+    def __init__(self) -> None:
+        self._task: asyncio.Task[None] | None = None
+        self._stored_at = -math.inf
+
+    async def store(
+        self, replica: Replica[EncoderInfo], image: CheckedImage, *, missed_at: float
+    ) -> None:
+        """`missed_at` is when the call began that found no file. It may have arrived since."""
+        if self._stored_at > missed_at:
+            return
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._send(replica, image))
+            # Read here, so that asyncio does not log an error that every caller has left.
+            self._task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        await asyncio.shield(self._task)
+
+    async def _send(self, replica: Replica[EncoderInfo], image: CheckedImage) -> None:
+        salt = image.cache_salt.encode()
+        request = encoder_pb2.StoreRequest(file=image.image.data, cache_salt=salt)
+        stub = encoder_pb2_grpc.EncoderServiceStub(replica.channel)
+        await stub.Store(request, timeout=_STORE_TIMEOUT_S)
+        self._stored_at = time.monotonic()
+
+
 class EncoderClient:
     """The LLM service's client of its encoders."""
 
@@ -55,7 +83,7 @@ class EncoderClient:
         self.replicas = Replicas("encoder", targets, identity, _probe, tls, timeout_s)
         self._columns = columns
         # Store calls in flight, by address, file and salt.
-        self._stores: dict[tuple[str, bytes, str], asyncio.Task[None]] = {}
+        self._uploads = WeakValueDictionary[tuple[str, bytes, str], _FileUpload]()
 
     async def rows(
         self, image: CheckedImage, wanted: range, deadline: float, timeline: Timeline
@@ -111,7 +139,10 @@ class EncoderClient:
             row_start=wanted.start,
             row_stop=wanted.stop,
         )
+        key = replica.address, image.file_digest, image.cache_salt
+        upload = self._uploads.setdefault(key, _FileUpload()) if excerpt else None
         for _ in range(_MAX_STORES):
+            started = time.monotonic()
             call = encoder_pb2_grpc.EncoderServiceStub(replica.channel).Encode(
                 request,
                 timeout=deadline - time.monotonic(),
@@ -122,33 +153,12 @@ class EncoderClient:
                     yield response
                 return
             except grpc.aio.AioRpcError as failure:
-                if not (excerpt and failure.code() == grpc.StatusCode.NOT_FOUND):
+                if not (upload and failure.code() == grpc.StatusCode.NOT_FOUND):
                     raise
             finally:
                 call.cancel()
-            await asyncio.shield(self._store(replica, image))
+            await upload.store(replica, image, missed_at=started)
         raise ChiasmError(Code.OVERLOADED, "the encoder has no room for more documents and videos.")
-
-    def _store(self, replica: Replica[EncoderInfo], image: CheckedImage) -> asyncio.Task[None]:
-        """One call serves all excerpts that are waiting for this file."""
-        key = replica.address, image.file_digest, image.cache_salt
-
-        async def store() -> None:
-            request = encoder_pb2.StoreRequest(
-                file=image.image.data, cache_salt=image.cache_salt.encode()
-            )
-            stub = encoder_pb2_grpc.EncoderServiceStub(replica.channel)
-            await stub.Store(request, timeout=_STORE_TIMEOUT_S)
-
-        def forget(task: asyncio.Task[None]) -> None:
-            del self._stores[key]
-            if not task.cancelled():
-                task.exception()  # so that asyncio does not log it if every caller has left
-
-        if key not in self._stores:
-            self._stores[key] = asyncio.create_task(store())
-            self._stores[key].add_done_callback(forget)
-        return self._stores[key]
 
     def _read(self, response: encoder_pb2.EncodeResponse, missing: range) -> np.ndarray:
         tensor = response.features
