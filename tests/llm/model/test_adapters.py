@@ -69,6 +69,7 @@ def train(reference, folder):
         ("tiny-qwen3-vl", 1, None),
         ("tiny-qwen3.5-moe", 2, None),
         ("tiny-qwen3.5-blocks", 3, "ct-w4a16-128"),
+        ("tiny-qwen3.5-blocks", 1, "fp8-blocks"),
     ],
 )
 def test_adapters_and_their_base_equal_peft(shape, tp, form, write_checkpoint, tmp_path):
