@@ -73,6 +73,8 @@ def enforceable(schema: Json, *, strict: bool, param: str) -> Json:
         return False
 
     def change(node: Json) -> Json:
+        # Clients in typed languages write a keyword that is not set as null.
+        node = {key: value for key, value in node.items() if value is not None or key == "const"}
         if not is_kept(node.get("pattern")):
             del node["pattern"]
         if isinstance(by_pattern := node.get("patternProperties"), dict):

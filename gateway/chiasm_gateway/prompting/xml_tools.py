@@ -25,13 +25,18 @@ from chiasm_gateway.validation import Json
 
 # Qwen3.5's template prints these values as Python does, and later templates as JSON does.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
+_ANNOTATIONS = {
+    *("title", "description", "default", "examples", "deprecated", "$comment"),
+    *("readOnly", "writeOnly", "contentMediaType", "example"),
+}
 _STRING_KEYWORDS = {"type", "enum", "const", "pattern", "minLength", "maxLength", "format"}
 _OBJECT_KEYWORDS = {
     *("type", "properties", "required", "additionalProperties"),
     *("$defs", "definitions", "$schema", "$id"),
 }
 _FORMATS = {"uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"}
+# JavaScript reads the dash of [\w-.] as itself, and Rust as a broken range.
+_CLASS_THEN_DASH = re.compile(r"(\\[wWdDsS])-|\\.")
 _ANY = "/(?s:.*)/"
 _MAX_BRANCHES = 256
 
@@ -189,7 +194,7 @@ def _string_terminal(schema: Json) -> str:
 
 def _full_match(pattern: str) -> str:
     """A pattern whose full matches all contain a match of this one. Empty if anchors forbid."""
-    core = pattern.removeprefix("^")
+    core = _CLASS_THEN_DASH.sub(lambda m: f"{m[1]}\\-" if m[1] else m[0], pattern.removeprefix("^"))
     ends = core.endswith("$") and not core.endswith("\\$")
     core = core.removesuffix("$") if ends else core
     if re.search(r"[$^]", re.sub(r"\\.|\[(?:\\.|[^\\\]]){0,1000}\]", "", core)):

@@ -32,6 +32,13 @@ def test_a_pattern_that_no_automaton_can_check(pattern):
     assert pattern in caught.value.message and caught.value.param == "response_format"
 
 
+def test_a_null_keyword_is_one_that_is_not_set():
+    properties = {"a": {"type": "array", "items": None, "enum": None}, "b": {"const": None}}
+    schema = {"properties": properties, "required": None}
+    assert allows(schema, {"a": [1], "b": None}, strict=True)
+    assert not allows(schema, {"a": 1}) and not allows(schema, {"b": 1})
+
+
 def test_patterns_and_data_that_only_look_so():
     schema = {"type": "string", "pattern": r"^[(?=]\\b\(?=$"}
     assert allows(schema, "?\\b=", strict=True) and not allows(schema, "x")

@@ -69,7 +69,9 @@ def arguments_in(grammar, text, size):
         ({"type": "string"}, 'a "b"\n\n</para\\ 好\n', 'a "b"\n\n</para\\ 好\n'),
         ({"type": "string"}, "</function>\n</tool_call>", "</function>\n</tool_call>"),
         ({"type": "string"}, "null", "null"),
+        ({"type": "string", "example": "x", "readOnly": False, "items": None}, "a\nb", "a\nb"),
         ({"type": "string", "pattern": "b+"}, "abba", "abba"),
+        ({"type": "string", "pattern": r"^[\w-.]+\d-[\\w-z]$"}, "a-.1-x", "a-.1-x"),
         ({"type": "string", "format": "date"}, "2024-02-29", "2024-02-29"),
         ({"type": "string", "format": "email"}, '"a@b.c"', "a@b.c"),
         ({"type": ["string", "null"]}, "None", None),
@@ -120,6 +122,7 @@ def test_whatever_is_sampled_follows_the_schema():
 def test_functions_with_no_parameters_or_with_any():
     assert arguments_in(grammar_of(None), call(), 1) == {}
     assert not allows(grammar_of(None), call(a=1))
+    assert allows(grammar_of({"type": "object", "properties": None, "required": None}), call())
     counts = grammar_of({"type": "object", "additionalProperties": {"type": "integer"}})
     assert allows(counts, call(a=1, b=2)) and not allows(counts, call(a="x"))
     assert arguments_in(counts, call(a=1, b=2), 2) == {"a": 1, "b": 2}
