@@ -1,5 +1,6 @@
 """From a conversation to the text of its prompt."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -7,13 +8,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pydantic_core
+
 from chiasm.core.errors import ChiasmError, Code, invalid
 from chiasm.core.limits import MAX_TEXT_CHARACTERS
 from chiasm.models import ModelSpec
 from chiasm_gateway.media.parts import MediaPart
 from chiasm_gateway.prompting import syntax
 from chiasm_gateway.prompting.control_tokens import ControlTokens
-from chiasm_gateway.prompting.conversation import Conversation, Message
+from chiasm_gateway.prompting.conversation import (
+    Conversation,
+    Message,
+    ToolCall,
+    with_one_system_message,
+)
 from chiasm_gateway.prompting.template import ChatTemplate
 from chiasm_gateway.validation import MAX_IGNORED_FIELDS, Json
 
@@ -61,7 +69,7 @@ class Renderer:
 
     def render(self, conversation: Conversation, slots: Iterable[int] = ()) -> RenderedPrompt:
         """`slots` has each file's count of placeholders, in the prompt's order; by default, 1."""
-        messages = conversation.messages
+        messages = self._in_readable_order(conversation)
         tools = [] if conversation.tool_choice.mode == "none" else conversation.tools
         if (tools or any(m.tool_calls for m in messages)) and not self.template.tool_syntax:
             message = f"The model's chat template has no tools in the {syntax.CALL_OPEN} syntax."
@@ -99,6 +107,14 @@ class Renderer:
         ):
             unread.append("reasoning_effort")
         return [path[:200] for path in sorted(unread)[:MAX_IGNORED_FIELDS]]
+
+    def _in_readable_order(self, conversation: Conversation) -> Sequence[Message]:
+        """Agents send system messages anywhere. Some templates read only one, at the start."""
+        messages = conversation.messages
+        continues_one = conversation.ending == "continue" and messages[-1].role == "system"
+        if continues_one or self.template.shows_later_system_messages:
+            return messages
+        return with_one_system_message(sorted(messages, key=lambda m: m.role != "system"))
 
     def _variables(self, conversation: Conversation) -> Json:
         self._check_variables(conversation.variables)
@@ -141,7 +157,7 @@ class Renderer:
                     is_video = part.selection.video and self._shows_videos
                     content += [{"type": "video" if is_video else "image"}] * next(counts)
         images += own_images
-        extras = self._controls.escape_json(_extras(message))
+        extras = self._controls.escape_json(_extras(message, self.template.tool_syntax))
         return {"role": message.role, "content": content, **extras}
 
     def _placing_tag(
@@ -174,13 +190,16 @@ def _in_order_of_tags(images: list[MediaPart], tags: list[str]) -> list[MediaPar
     return [images[sorted(numbers).index(number)] for number in numbers]
 
 
-def _extras(message: Message) -> Json:
+def _extras(message: Message, tool_syntax: syntax.ToolSyntax | None) -> Json:
     """A message's other keys, as templates read them."""
     extras: Json = {"tool_call_id": message.tool_call_id} if message.role == "tool" else {}
     if message.reasoning is not None:
         extras["reasoning_content"] = message.reasoning
     for call in message.tool_calls:
-        function = {"name": call.name, "arguments": _parsed(call.arguments)}
+        arguments = _parsed(call.arguments)
+        if tool_syntax == "xml" and not isinstance(arguments, dict):
+            arguments = _parameters_so_far(call)
+        function = {"name": call.name, "arguments": arguments}
         entry = {"id": call.id, "type": "function", "function": function}
         extras.setdefault("tool_calls", []).append(entry)
     return extras
@@ -192,6 +211,18 @@ def _parsed(arguments: str) -> Any:
         return json.loads(arguments or "{}")
     except ValueError:
         return arguments
+
+
+def _parameters_so_far(call: ToolCall) -> Json:
+    """The XML form is written one parameter at a time, so even a cut call must be an object."""
+    if call.arguments.strip() in ("", "null"):
+        return {}
+    with contextlib.suppress(ValueError):
+        found = pydantic_core.from_json(call.arguments.encode(), allow_partial=True)
+        if isinstance(found, dict):
+            return found
+    message = f"The arguments of an earlier call of {call.name} are not a JSON object."
+    raise invalid(message, "messages")
 
 
 def _mark_end(turn: Json) -> None:

@@ -98,6 +98,15 @@ class ChatTemplate:
         return self._try(enable_thinking=False).rstrip().endswith(syntax.THINK_CLOSE)
 
     @functools.cached_property
+    def shows_later_system_messages(self) -> bool:
+        """Qwen3.5's template refuses one that is not the first message, and Qwen3-VL's drops it."""
+        user = {"role": "user", "content": "Hi"}
+        try:
+            return _PROBE in self.render([user, {"role": "system", "content": _PROBE}, user])
+        except ChiasmError:
+            return False
+
+    @functools.cached_property
     def image_text(self) -> str:
         """What it writes for an image: the placeholder, and any tags around it."""
         text = self._text_of_part("image")

@@ -10,6 +10,7 @@ import pytest
 import transformers
 
 from benchmarks import qwen
+from chiasm.core.errors import ChiasmError
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.options import GatewayOptions
 from chiasm_gateway.api.openai.chat import ChatCompletions
@@ -144,6 +145,39 @@ def test_a_videos_prompt_token_for_token(real, name):
     expected = processor(text=text, images=[FIRST], videos=[frames], video_metadata=metadata)
     job = job_for(served(folder, chat_template=str(file)), messages, chat_template_kwargs=variables)
     assert "Video 1" in text and job.prompts[0].ids == list(expected["input_ids"][0])
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_no_system_message_is_refused_or_dropped(qwen_folder, name):
+    model = served(qwen_folder, chat_template=str(configs.shared(f"qwen/{name}.jinja")))
+    first, second, third = ({"role": "developer", "content": f"Rule {n}."} for n in range(3))
+    text = text_for(model, [first, second, user("Hi"), third])
+    if name == "qwen2_5_vl":  # which shows each in its place
+        assert text.count("<|im_start|>system") == 3 and text.index("Hi") < text.index("Rule 2.")
+    else:
+        joined = {"role": "system", "content": "Rule 0.\n\nRule 1.\n\nRule 2."}
+        assert text == text_for(model, [joined, user("Hi")])
+
+
+def test_a_call_that_was_cut_short_can_be_sent_back(qwen_folder):
+    model = served(qwen_folder, chat_template=str(configs.shared("qwen/qwen3_5_think.jinja")))
+
+    def ids_with(arguments):
+        call = {"function": {"name": "weather", "arguments": arguments}}
+        messages = [user("Hi"), {"role": "assistant", "tool_calls": [call]}, user("Go on.")]
+        return prepared(model, ChatCompletions(model).parse({"messages": messages})).prompts[0].ids
+
+    assert ids_with('{"days": 3, "city": "Kö') == ids_with('{"days": 3}') != ids_with("{}")
+    assert ids_with("null") == ids_with("{") == ids_with("{}")
+    with pytest.raises(ChiasmError, match="call of weather are not a JSON object"):
+        ids_with("[1]")
+
+
+def test_a_tools_type_may_be_left_out(qwen_folder):
+    model = served(qwen_folder, chat_template=str(configs.shared("qwen/qwen3_5_think.jinja")))
+    bare = {"function": {"name": "f"}}
+    expected = text_for(model, [user("Hi")], tools=[{"type": "function"} | bare])
+    assert text_for(model, [user("Hi")], tools=[bare]) == expected
 
 
 def test_an_effort_becomes_the_nearest_that_the_template_takes(qwen_folder):

@@ -129,7 +129,7 @@ class ChatMessage(Fields):
 class ChatTool(Fields):
     """A tool that the model may call."""
 
-    type: FunctionType
+    type: FunctionType = "function"
     function: Function
 
 
@@ -166,6 +166,7 @@ class ChatInput(TemplateSettings, ImageSize):
     def conversation(self, data: Json) -> Conversation:
         """`data` is the body as the client wrote it."""
         written = [without_nulls(tool) for tool in data.get("tools") or ()]
+        written = [tool if "type" in tool else {"type": "function"} | tool for tool in written]
         tools = [
             Tool(tool.function, as_written | {"function": without_nulls(as_written["function"])})
             for tool, as_written in zip(self.tools, written, strict=True)
