@@ -45,6 +45,8 @@ _STOP_REASONS = {
     "repetition": "max_tokens",
     "tool_calls": "tool_use",
 }
+# Claude Code's system prompt begins with this block. It varies, and would defeat the prefix cache.
+_BILLING_BLOCK = "x-anthropic-billing-header"
 _NO_STORED_FILES = refusing("file", instead="Send base64 or a url")
 
 
@@ -212,7 +214,10 @@ class _Anthropic(Dialect):
                 variables = {"enable_thinking": True} | variables
             if body.thinking.budget_tokens is not None:
                 body.thinking_token_budget = body.thinking.budget_tokens
-        messages = [Message("system", _content(body.system))] if body.system else []
+        system = body.system
+        if isinstance(system, list):
+            system = [block for block in system if not block.text.startswith(_BILLING_BLOCK)]
+        messages = [Message("system", _content(system))] if system else []
         messages += [turn for message in body.messages for turn in _turns(message)]
         is_prefill = messages[-1].role == "assistant" and not messages[-1].tool_calls
         conversation = Conversation(

@@ -146,6 +146,14 @@ def test_anthropics_settings(scripted):
     assert (reply.stop_reason, reply.stop_sequence) == ("stop_sequence", ".")
 
 
+def test_claude_codes_billing_block_stays_out_of_the_prompt(scripted):
+    texts = ["x-anthropic-billing-header: cc_version=2.1; cch=1a2b3;", "Be brief."]
+    system = [{"type": "text", "text": text} for text in texts]
+    scripted.llm.say("Hello.")
+    claude(scripted).messages.create(model="m", max_tokens=9, system=system, messages=[user("Hi")])
+    assert list(scripted.llm.submits[-1].prompt_ids) == prompt_ids(scripted, [CHAT[0], user("Hi")])
+
+
 def test_anthropics_key_header_and_errors(tiny):
     request = {"model": "tiny", "max_tokens": 9, "messages": [user("Hi")]}
     with scripted_gateway(tiny, api_keys="sesame") as gateway:
