@@ -15,7 +15,8 @@ Options = dict[str, Any]
 _REASONS = {
     "there is one engine, which tunes itself": """
         additional_config all2all_backend async_scheduling attention_backend attention_config
-        block_size compilation_config cuda_graph_sizes cudagraph_capture_sizes disable_cascade_attn
+        block_size compilation_config cuda_graph_sizes cudagraph_capture_sizes
+        data_parallel_backend disable_async_output_proc disable_cascade_attn
         disable_chunked_mm_input disable_custom_all_reduce disable_frontend_multiprocessing
         disable_hybrid_kv_cache_manager distributed_executor_backend enable_chunked_prefill
         enable_dbo enable_flashinfer_autotune gdn_prefill_backend kernel_config linear_backend
@@ -23,8 +24,8 @@ _REASONS = {
         mamba_ssm_cache_dtype max_cudagraph_capture_size max_long_partial_prefills
         max_num_batched_tokens max_num_partial_prefills max_parallel_loading_workers
         max_seq_len_to_capture model_impl moe_backend num_scheduler_steps optimization_level
-        performance_mode prefix_caching_hash_algo safetensors_load_strategy stream_interval
-        use_tqdm_on_load use_v2_block_manager""",
+        performance_mode preemption_mode prefix_caching_hash_algo safetensors_load_strategy
+        scheduler_delay_factor stream_interval use_tqdm_on_load use_v2_block_manager""",
     "the encoder is a service of its own: see --encoders and --feature-cache-mib": """
         disable_mm_preprocessor_cache mm_encoder_attn_backend mm_encoder_tp_mode
         mm_processor_cache_gb mm_processor_cache_type mm_shm_cache_max_object_size_mb
@@ -64,9 +65,9 @@ _REASONS = {
         disable_log_stats enable_log_outputs enable_log_requests log_config_file log_error_stack
         max_log_len uvicorn_log_level""",
     "Chiasm has no such feature": """
-        disable_fastapi_docs enable_force_include_usage enable_offline_docs
+        disable_fastapi_docs enable_force_include_usage enable_mfu_metrics enable_offline_docs
         enable_server_load_tracking enable_sleep_mode enable_tokenizer_info_endpoint
-        kv_events_config""",
+        kv_events_config profiler_config""",
 }
 IGNORED = {name: reason for reason, names in _REASONS.items() for name in names.split()}
 
@@ -103,7 +104,6 @@ _RENAMED = {
 # The values at which these ask for nothing but what Chiasm does.
 _ONLY_VALUES = {
     "convert": ("auto", "none"),
-    "load_format": ("auto", "safetensors", "pt"),
     "logprobs_mode": ("raw_logprobs",),
     "runner": ("auto", "generate"),
     "task": ("auto", "generate"),
@@ -132,6 +132,7 @@ _SWITCH = re.compile(
     "headless|interleave_mm_strings|language_model_only|log_error_stack|return_tokens_as_token_ids"
 )
 _DTYPES = {"half": "float16", "float": "float32"}
+_FASTER_LOADERS = ("fastsafetensors", "instanttensor", "runai_streamer")
 _STORED_QUANTIZATIONS = re.compile("awq.*|compressed.tensors|gptq.*|moe_wna16")
 _NEUTRAL_SAMPLING = {
     "temperature": 1.0,
@@ -233,6 +234,14 @@ def _quantization(value: Any, _: Mapping[str, Any]) -> Options:
     return {} if value == "None" else {"quantization": value}
 
 
+def _load_format(value: Any, _: Mapping[str, Any]) -> Options:
+    if value in _FASTER_LOADERS:
+        raise IgnoredError("Chiasm reads the same files with its own loader")
+    if value not in ("auto", "safetensors", "pt"):
+        raise ValueError("can only be auto, safetensors or pt")
+    return {}
+
+
 def _leader(_: Any, given: Mapping[str, Any]) -> Options:
     if _integer(given.get("nnodes", 1)) == 1:
         raise IgnoredError("it only matters with --nnodes")
@@ -251,6 +260,7 @@ _CONVERTERS: dict[str, Callable[[Any, Mapping[str, Any]], Options]] = {
     "generation_config": _generation_defaults,
     "language_model_only": _limits,
     "limit_mm_per_prompt": _limits,
+    "load_format": _load_format,
     "lora_modules": lambda value, _: {"lora_modules": read_adapters(value)},
     "master_addr": _leader,
     "master_port": _leader,

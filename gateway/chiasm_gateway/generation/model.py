@@ -115,7 +115,8 @@ class ServedModel:
         size = checked(
             ImageSize, {"min_pixels": options.min_pixels, "max_pixels": options.max_pixels}
         )
-        self.default_sizing = size.sizing("") + processor.sizing()
+        settings = size.sizing("") + processor.sizing()
+        self.default_sizing = [setting._replace(is_default=True) for setting in settings]
         resolve(self.default_sizing, self.image_limits)  # to fail now if they contradict
         unknown = list(processor.unknown_fields("mm_processor_kwargs."))
         for name in unknown + inapplicable(self.default_sizing, self.image_limits):
@@ -126,6 +127,8 @@ def _default_decoding(checkpoint: Checkpoint) -> Json:
     config = checkpoint.json("generation_config.json")
     defaults = {name: config.get(name) for name in _FROM_CHECKPOINT}
     defaults["max_tokens"] = config.get("max_new_tokens") or None
+    for name in filter(config.get, ("presence_penalty", "frequency_penalty")):
+        log.warning("%s in the generation config is ignored: send it with each request", name)
     if config.get("do_sample") is False:
         defaults["temperature"] = 0
     try:

@@ -34,6 +34,8 @@ class SizeSetting(NamedTuple):
     field: str
     # Values by the field of `ImageLimits`, or of FRAME_SETTINGS, that they set.
     limits: dict[str, Any]
+    # Whether it is a server option.
+    is_default: bool = False
 
 
 class PixelRange(FrozenFields):
@@ -122,15 +124,18 @@ def first_value(settings: Iterable[SizeSetting], name: str) -> Any:
 def resolve(settings: Iterable[SizeSetting], applicable: frozenset[str]) -> ImageLimits:
     """Each limit takes its value from the first setting that has one."""
     limits: dict[str, int] = {}
-    fields: dict[str, str] = {}
+    sources: dict[str, SizeSetting] = {}
     for setting in settings:
         for limit in (applicable & setting.limits.keys()) - limits.keys() - FRAME_SETTINGS:
-            limits[limit], fields[limit] = setting.limits[limit], setting.field
+            limits[limit], sources[limit] = setting.limits[limit], setting
     resolved = ImageLimits(**limits)
-    if resolved.min_pixels > resolved.max_pixels > 0:
-        raise invalid(
-            f"{fields['min_pixels']} asks for at least {resolved.min_pixels} pixels, and "
-            f"{fields['max_pixels']} for at most {resolved.max_pixels}.",
-            fields["min_pixels"],
-        )
-    return resolved
+    if not resolved.min_pixels > resolved.max_pixels > 0:
+        return resolved
+    least, most = sources["min_pixels"], sources["max_pixels"]
+    if least.is_default and not most.is_default:  # a client may always ask for less
+        return ImageLimits(**limits | {"min_pixels": resolved.max_pixels})
+    raise invalid(
+        f"{least.field} asks for at least {resolved.min_pixels} pixels, and "
+        f"{most.field} for at most {resolved.max_pixels}.",
+        least.field,
+    )

@@ -70,6 +70,12 @@ def test_limits_that_contradict(qwen):
     assert "image_url.min_pixels" in message and "mm_processor_kwargs.max_pixels" in message
 
 
+def test_the_servers_least_size_yields_to_a_requests_budget(write_checkpoint):
+    with scripted_gateway(write_checkpoint("tiny-qwen3.5"), min_pixels=10**6) as gateway:
+        (size,) = post(gateway, {"detail": "low"}, {})[0]["image_sizes"]
+        assert 480**2 < size["width"] * size["height"] <= 512**2
+
+
 def test_settings_of_the_other_kind_of_model_are_reported(qwen, scripted):
     settings = {"mm_processor_kwargs": {"crop_to_patches": True, "max_pixels": SERVER_MOST}}
     assert post(qwen, {}, settings) == (
