@@ -104,8 +104,8 @@ encoder:
   replicas: 1
   args: []
   resources:
-    # Of the memory, 4 GiB is an allowance for documents and videos, and the workers that read them.
-    requests: {cpu: 4, memory: 12Gi}
+    # For heavy use of documents and videos, add 4Gi: their files and the workers that read them.
+    requests: {cpu: 4, memory: 8Gi}
   maxUnavailable: 1
   # Whether an upgrade starts a new pod before it stops an old one, which takes spare GPUs. `auto`
   # does so only for a single replica.
