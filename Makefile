@@ -7,9 +7,10 @@ JOBS ?= 2
 
 .PHONY: run test lint format stubs
 
+# One tile in place of nine, each of which takes seconds on a CPU.
 run: $(VENV)/.installed
 	$(BIN)/chiasm ask HuggingFaceTB/SmolVLM-256M-Instruct "Describe this picture in one sentence." \
-		--image examples/house.png
+		--image examples/house.png --max-dynamic-patch 1
 
 # Threads of several tests that wait for each other on busy cores are far slower than one each.
 # xdist would run the files with the fewest tests last, and the soak would then run alone.
