@@ -31,11 +31,14 @@ class ServeLine:
         # Options by their name with underscores, a later one outranking an earlier.
         self._given: dict[str, Any] = {}
         self._problems: list[str] = []
+        # Until the model is known, a word after a flag's value may be MODEL, not a further value.
+        self._has_model = False
 
     def arguments(self, words: Sequence[str]) -> list[str]:
         """The same line in our own options. Raises `FatalError` with every problem in it."""
         if "--help" in words or "-h" in words:
             return ["--help"]
+        self._has_model = any(word.partition("=")[0] in ("--model", "--config") for word in words)
         self._read_words(deque(words))
         if path := self._given.pop("config", None):
             typed, self._given = self._given, {}
@@ -73,7 +76,7 @@ class ServeLine:
             return
         if not self._is_known(name):
             self._unknown(typed, name)
-            while "model" in self._given and _starts_with_value(words):
+            while self._has_model and _starts_with_value(words):
                 words.popleft()
             return
         if value is None and (not words or words[0].startswith("--")):
@@ -81,9 +84,12 @@ class ServeLine:
                 self._problems.append(f"{typed} needs a value.")
             return
         value = words.popleft() if value is None else value
+        if name == "model":
+            self._set_model(value)
+            return
         if name in vllm.LISTS:
             value = [value]
-            while "model" in self._given and _starts_with_value(words):
+            while self._has_model and _starts_with_value(words):
                 value.append(words.popleft())
         if keys:
             value = _with_key(self._given.get(name), keys, value)
@@ -163,7 +169,7 @@ class ServeLine:
         if "model" in self._given:
             self._problems.append(f"{word!r} is one word too many after {self._given['model']!r}.")
         else:
-            self._given["model"] = word
+            self._given["model"], self._has_model = word, True
 
     def _is_known(self, name: str) -> bool:
         return name in self._own or name in vllm.NAMES or name == "model"

@@ -75,7 +75,7 @@ IGNORED = {name: reason for reason, names in _REASONS.items() for name in names.
 _REMEDIES = {
     "Give the adapter to --lora-modules, and ask for it by name": "default_mm_loras",
     "Put those files in a copy of the checkpoint": "hf_config_path tokenizer tokenizer_revision",
-    "Give that to --hf-overrides": "disable_sliding_window rope_scaling rope_theta",
+    "Give that to --hf-overrides": "disable_sliding_window rope_theta",
     "--no-image-urls refuses every URL": "allowed_media_domains",
     "Do that in a proxy in front of the gateway": """
         enable_ssl_refresh middleware root_path ssl_ca_certs ssl_cert_reqs ssl_ciphers""",
@@ -221,6 +221,13 @@ def _generation_defaults(_: Any, given: Mapping[str, Any]) -> Options:
     return {"override_generation_config": (_NEUTRAL_SAMPLING if source == "vllm" else {}) | changes}
 
 
+def _config_overrides(_: Any, given: Mapping[str, Any]) -> Options:
+    changes = _json(given.get("hf_overrides", {}), dict)
+    if "rope_scaling" in given:
+        changes = changes | {"rope_scaling": _json(given["rope_scaling"], dict)}
+    return {"hf_overrides": changes}
+
+
 def _ranks(_: Any, given: Mapping[str, Any]) -> Options:
     """A pipeline's stages become more tensor-parallel ranks, on the same GPUs."""
     sizes = [1, *(given[name] for name in given if name in ("tp", "tensor_parallel_size"))]
@@ -258,6 +265,7 @@ _CONVERTERS: dict[str, Callable[[Any, Mapping[str, Any]], Options]] = {
         "default_chat_template_kwargs": _json(value, dict)
     },
     "generation_config": _generation_defaults,
+    "hf_overrides": _config_overrides,
     "language_model_only": _limits,
     "limit_mm_per_prompt": _limits,
     "load_format": _load_format,
@@ -277,6 +285,7 @@ _CONVERTERS: dict[str, Callable[[Any, Mapping[str, Any]], Options]] = {
     "override_generation_config": _generation_defaults,
     "pipeline_parallel_size": _ranks,
     "quantization": _quantization,
+    "rope_scaling": _config_overrides,
     "tensor_parallel_size": _ranks,
     "tp": _ranks,
     "uds": lambda value, _: {"host": f"unix:{value}"},

@@ -62,6 +62,13 @@ def parsed(line):
         ),
         ("M --nnodes 2 --master-addr a", {"nnodes": 2, "dist_addr": "a:29501"}, []),
         ("M -O3 -cc.mode=1 --hf-token", {}, ["--optimization-level", "--compilation-config"]),
+        ("--api-key a b --model M", {"api_keys": "a,b"}, []),
+        ("--api-key a M", {"api_keys": "a"}, []),
+        (
+            """M --rope-scaling '{"factor": 4}' --hf-overrides '{"a": 1}'""",
+            {"hf_overrides": '{"a": 1, "rope_scaling": {"factor": 4}}'},
+            [],
+        ),
         (f"M --hf-overrides '{YARN}'", {"hf_overrides": YARN}, []),
         (
             "M --hf-overrides.text_config.rope_parameters.rope_type yarn "
@@ -135,7 +142,7 @@ def test_every_problem_is_reported_at_once():
             "--lora-modules gives the name 'a' to two adapters",
             "--port has a bad value",
             "--runner can only be auto or generate",
-            "must be a JSON object",
+            "needs a JSON object",
             "--max-model-len needs a whole number",
             "a key with a comma",
         ],
@@ -183,3 +190,8 @@ def test_overrides_are_merged_into_a_copy_of_the_configs(tmp_path):
     assert original.json("config.json") == config
     with pytest.raises(FatalError, match="keeps rope_scaling under text_config"):
         overridden(original, {"config.json": {"rope_scaling": {}}}, tmp_path / "other")
+
+
+def test_two_models_are_refused():
+    with pytest.raises(FatalError, match="one word too many"):
+        parsed("M --model N")

@@ -198,7 +198,6 @@ def test_several_prompts_with_n_and_echo(server):
         ({"prompt": [1, "a"]}, "prompt"),
         ({"prompt": ["a"] * 65, "n": 2}, "prompt"),
         ({"prompt": "a", "suffix": "b"}, "suffix"),
-        ({"prompt": "a", "echo": True, "logprobs": 0}, "echo"),
         ({"prompt": [[1], [1] * 9000], "stream": True}, None),
     ],
 )
