@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import threading
 import time
 from dataclasses import dataclass, field
@@ -32,6 +33,8 @@ from chiasm.runtime.status import Status
 from chiasm.runtime.supervisor import Supervised
 from chiasm.transport.addresses import listen
 from chiasm.transport.probe import responds
+
+log = logging.getLogger(__name__)
 
 _POLL_S = 0.1
 _PARTS = {"encoder": "vision tower", "llm": "language model", "gateway": "tokenizer"}
@@ -84,6 +87,7 @@ class Deployment:
         except BaseException:
             self.stop()
             raise
+        log.info("all services are up")
         return self
 
     def __exit__(

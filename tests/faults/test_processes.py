@@ -207,6 +207,7 @@ def test_sigterm_lets_a_stream_finish(deep):
 def test_serve_gives_up_on_a_service_that_keeps_failing(tiny, tmp_path):
     model = shutil.copytree(tiny, tmp_path / "model")
     with serving(model, *CPU_FLOAT32) as server:
+        server.wait_until(lambda: "all services are up" in server.log)  # and now get restarted
         family = server.family()
         (model / "model.safetensors").unlink()
         server.titled("chiasm-llm")[0].kill()
