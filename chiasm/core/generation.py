@@ -95,6 +95,7 @@ class Generation(Struct, frozen=True):
     cache_points: list[int] = []
     adapter: str = ""
     repetition_detection: RepetitionDetection = RepetitionDetection()
+    prediction_ids: list[int] = []
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -130,3 +131,6 @@ class Token(Struct, frozen=True, array_like=True, gc=False):
     prefill: Prefill | None = None
     # With the first token, if asked for: one entry for each prompt position but the first.
     prompt_logprobs: list[Logprobs] | None = None
+    # As in llm.proto's `Update`: counts since the token before, which add up to the answer's.
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0

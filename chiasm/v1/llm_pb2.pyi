@@ -27,7 +27,7 @@ class LlmServiceInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class LlmServiceInfoResponse(_message.Message):
-    __slots__ = ("model", "max_model_len", "max_model_len_reason", "vocab_size", "hidden_size", "encoder_problem", "load", "kernel_fallbacks")
+    __slots__ = ("model", "max_model_len", "max_model_len_reason", "vocab_size", "hidden_size", "encoder_problem", "load", "kernel_fallbacks", "speculates")
     class KernelFallbacksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,7 @@ class LlmServiceInfoResponse(_message.Message):
     ENCODER_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     KERNEL_FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    SPECULATES_FIELD_NUMBER: _ClassVar[int]
     model: _common_pb2.ModelIdentity
     max_model_len: int
     max_model_len_reason: str
@@ -51,7 +52,8 @@ class LlmServiceInfoResponse(_message.Message):
     encoder_problem: str
     load: Load
     kernel_fallbacks: _containers.ScalarMap[str, str]
-    def __init__(self, model: _Optional[_Union[_common_pb2.ModelIdentity, _Mapping]] = ..., max_model_len: _Optional[int] = ..., max_model_len_reason: _Optional[str] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., encoder_problem: _Optional[str] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., kernel_fallbacks: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    speculates: bool
+    def __init__(self, model: _Optional[_Union[_common_pb2.ModelIdentity, _Mapping]] = ..., max_model_len: _Optional[int] = ..., max_model_len_reason: _Optional[str] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., encoder_problem: _Optional[str] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., kernel_fallbacks: _Optional[_Mapping[str, str]] = ..., speculates: _Optional[bool] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "used_blocks", "total_blocks", "preemptions")
@@ -68,21 +70,23 @@ class Load(_message.Message):
     def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("request_id", "submit", "payload", "cancel", "share")
+    __slots__ = ("request_id", "submit", "payload", "cancel", "share", "predict")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
+    PREDICT_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     submit: Submit
     payload: Payload
     cancel: Cancel
     share: Share
-    def __init__(self, request_id: _Optional[int] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
+    predict: Predict
+    def __init__(self, request_id: _Optional[int] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., predict: _Optional[_Union[Predict, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("prompt_ids", "images", "spans", "sampling", "max_tokens", "stop_token_ids", "output_ids", "timeout_s", "metadata", "tenant", "tenant_weight", "priority", "cache_salt", "cache_points", "shared_images", "adapter", "repetition_detection")
+    __slots__ = ("prompt_ids", "images", "spans", "sampling", "max_tokens", "stop_token_ids", "output_ids", "timeout_s", "metadata", "tenant", "tenant_weight", "priority", "cache_salt", "cache_points", "shared_images", "adapter", "repetition_detection", "prediction_ids")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -107,6 +111,7 @@ class Submit(_message.Message):
     SHARED_IMAGES_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     REPETITION_DETECTION_FIELD_NUMBER: _ClassVar[int]
+    PREDICTION_IDS_FIELD_NUMBER: _ClassVar[int]
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     images: _containers.RepeatedCompositeFieldContainer[Image]
     spans: _containers.RepeatedCompositeFieldContainer[Span]
@@ -124,7 +129,14 @@ class Submit(_message.Message):
     shared_images: int
     adapter: str
     repetition_detection: RepetitionDetection
-    def __init__(self, prompt_ids: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., timeout_s: _Optional[float] = ..., metadata: _Optional[_Mapping[str, str]] = ..., tenant: _Optional[str] = ..., tenant_weight: _Optional[float] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., cache_points: _Optional[_Iterable[int]] = ..., shared_images: _Optional[int] = ..., adapter: _Optional[str] = ..., repetition_detection: _Optional[_Union[RepetitionDetection, _Mapping]] = ...) -> None: ...
+    prediction_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, prompt_ids: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., timeout_s: _Optional[float] = ..., metadata: _Optional[_Mapping[str, str]] = ..., tenant: _Optional[str] = ..., tenant_weight: _Optional[float] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., cache_points: _Optional[_Iterable[int]] = ..., shared_images: _Optional[int] = ..., adapter: _Optional[str] = ..., repetition_detection: _Optional[_Union[RepetitionDetection, _Mapping]] = ..., prediction_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Predict(_message.Message):
+    __slots__ = ("prediction_ids",)
+    PREDICTION_IDS_FIELD_NUMBER: _ClassVar[int]
+    prediction_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, prediction_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RepetitionDetection(_message.Message):
     __slots__ = ("max_pattern_size", "min_pattern_size", "min_count")
@@ -244,7 +256,7 @@ class GenerateResponse(_message.Message):
     def __init__(self, updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("request_id", "token_id", "logprobs", "prefill", "finish_reason", "error", "prompt_logprobs")
+    __slots__ = ("request_id", "token_id", "logprobs", "prefill", "finish_reason", "error", "prompt_logprobs", "accepted_prediction_tokens", "rejected_prediction_tokens")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -252,6 +264,8 @@ class Update(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_PREDICTION_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REJECTED_PREDICTION_TOKENS_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     token_id: int
     logprobs: _common_pb2.Logprobs
@@ -259,7 +273,9 @@ class Update(_message.Message):
     finish_reason: FinishReason
     error: _common_pb2.Error
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_common_pb2.Logprobs]
-    def __init__(self, request_id: _Optional[int] = ..., token_id: _Optional[int] = ..., logprobs: _Optional[_Union[_common_pb2.Logprobs, _Mapping]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_common_pb2.Logprobs, _Mapping]]] = ...) -> None: ...
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+    def __init__(self, request_id: _Optional[int] = ..., token_id: _Optional[int] = ..., logprobs: _Optional[_Union[_common_pb2.Logprobs, _Mapping]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_common_pb2.Logprobs, _Mapping]]] = ..., accepted_prediction_tokens: _Optional[int] = ..., rejected_prediction_tokens: _Optional[int] = ...) -> None: ...
 
 class Prefill(_message.Message):
     __slots__ = ("cached_tokens", "hash_s", "queue_s", "decode_s", "encode_s", "transfer_s", "prefill_s")

@@ -366,6 +366,7 @@ def _submit(generation: Generation) -> llm_pb2.Submit:
         cache_points=generation.cache_points,
         adapter=generation.adapter,
         repetition_detection=msgspec.structs.asdict(generation.repetition_detection),
+        prediction_ids=generation.prediction_ids,
     )
 
 
@@ -379,4 +380,11 @@ def _token(update: llm_pb2.Update) -> Token:
         logprobs = _logprobs(update.logprobs)
     if update.HasField("prefill"):
         prefill = Prefill(*(getattr(update.prefill, name) for name in Prefill.__struct_fields__))
-    return Token(update.token_id, _FINISH_REASONS.get(update.finish_reason), logprobs, prefill)
+    return Token(
+        update.token_id,
+        _FINISH_REASONS.get(update.finish_reason),
+        logprobs,
+        prefill,
+        accepted_prediction_tokens=update.accepted_prediction_tokens,
+        rejected_prediction_tokens=update.rejected_prediction_tokens,
+    )
