@@ -4,11 +4,23 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated
 
+import typer
+
 from chiasm.options.declaring import option, positive, share
+from chiasm.planning.cache import MAX_DRAFT_TOKENS
+
+# Where two are equally sure of their guesses, the earlier one drafts.
+DRAFT_SOURCES = ("prediction", "grammar", "ngram", "mtp")
 
 
 class Quantization(StrEnum):
     FP8 = "fp8"
+
+
+def _check_sources(text: str) -> str:
+    if not set(text.split(",")) <= set(DRAFT_SOURCES):
+        raise typer.BadParameter(f"takes any of {', '.join(DRAFT_SOURCES)}, joined by commas")
+    return text
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,21 @@ class LlmOptions:
     prefix_caching: Annotated[
         bool, option("LLM", "Reuse the KV cache of prompts that begin alike.")
     ] = True
+    speculation: Annotated[
+        bool, option("LLM", "Check guessed tokens, so that one step can yield several.")
+    ] = True
+    draft_sources: Annotated[
+        str,
+        option(
+            "LLM",
+            "Where the guesses come from. Add mtp to use the checkpoint's MTP layer.",
+            callback=_check_sources,
+        ),
+    ] = "prediction,grammar,ngram"
+    max_draft_tokens: Annotated[
+        int,
+        option("LLM", "The most guessed tokens in a request's step.", min=1, max=MAX_DRAFT_TOKENS),
+    ] = MAX_DRAFT_TOKENS
     max_batch_size: Annotated[
         int, option("LLM", "The most requests that run at once.", min=1, max=1024)
     ] = 256
@@ -55,3 +82,6 @@ class LlmOptions:
         int | None,
         option("LLM", "Host memory for features that await prefill. Default: 32,768 rows.", min=1),
     ] = None
+
+    def drafts_from(self, source: str) -> bool:
+        return self.speculation and source in self.draft_sources.split(",")

@@ -8,6 +8,8 @@ from chiasm.planning.sharding import Shard
 
 # Records begin on a multiple of this, so that kernels can load them in whole vectors.
 _RECORD_ALIGNMENT_BYTES = 64
+# The longest draft that a step verifies for one request.
+MAX_DRAFT_TOKENS = 15
 
 
 @dataclass(frozen=True)
