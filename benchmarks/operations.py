@@ -94,7 +94,9 @@ def attention(sequences, cached, new, heads=HEADS, size=SIZE):
                 batched, *dense, is_causal=new > 1, enable_gqa=True
             )
 
-    metadata = plan_attention(tables, decode_wave(DEVICE, KV_HEADS, size)).to(DEVICE)
+    metadata = plan_attention(
+        [(*t, new == 1) for t in tables], decode_wave(DEVICE, KV_HEADS, size)
+    ).to(DEVICE)
     arguments = q, *cache, metadata, torch.empty_like(q)
     flops = 4 * q.numel() * (cached + new // 2)
     operation = "decode_attention" if new == 1 else "prefill_attention"

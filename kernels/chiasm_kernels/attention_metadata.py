@@ -19,20 +19,27 @@ BLOCK_TOKENS = 64
 QUERY_BLOCK_TOKENS = 64
 VARLEN_BLOCK_TOKENS = 128
 MAX_SPLITS = 64
+# A run is up to this many consecutive decoding tokens of a sequence. They read its keys together.
+RUN_TOKENS = 8
+MAX_RUN_SPLITS = 16
+# The least size of a split that does not depend on the batch.
+_FIXED_SPLIT_BLOCKS = 8
 
 
 @dataclass(frozen=True, eq=False)
 class AttentionMetadata:
-    """A step's tables, as int32 tensors. The one-token sequences are the batch's first rows."""
+    """A step's tables, as int32 tensors. The decoding tokens are the batch's first rows."""
 
     # The block tables of all sequences, end to end. `table` below is an offset into this.
     blocks: torch.Tensor
-    # [n, 4] (length, table, first split, splits): a one-token sequence.
+    # [n, 4] (length, table, first partial result, splits): a decoding token.
     decodes: torch.Tensor
-    # [n, 4] (batch row, table, start, stop): a range of the positions that such a token attends to.
+    # [n, 4] (batch row, tokens, start, stop): a range of the positions that a run attends to.
     splits: torch.Tensor
-    # [n, 4] (batch row, table, position, tokens): consecutive tokens of a longer sequence.
+    # [n, 4] (batch row, table, position, tokens): consecutive tokens of a prompt.
     query_blocks: torch.Tensor
+    # Whether a run may have more than one token, which takes a wider kernel.
+    has_runs: bool = False
 
 
 @dataclass
@@ -43,13 +50,14 @@ class AttentionTables:
     decodes: list[int] = field(default_factory=list)
     splits: list[int] = field(default_factory=list)
     query_blocks: list[int] = field(default_factory=list)
+    has_runs: bool = False
 
     def to(self, device: torch.device) -> AttentionMetadata:
         blocks, *tables = (
             torch.tensor(values, dtype=torch.int32, device=device)
             for values in (self.blocks, self.decodes, self.splits, self.query_blocks)
         )
-        return AttentionMetadata(blocks, *(table.view(-1, 4) for table in tables))
+        return AttentionMetadata(blocks, *(table.view(-1, 4) for table in tables), self.has_runs)
 
 
 def decode_wave(device: torch.device, kv_heads: int, head_size: int) -> int:
@@ -57,7 +65,10 @@ def decode_wave(device: torch.device, kv_heads: int, head_size: int) -> int:
     return max(1, gpus.multiprocessors(device) * (4 if head_size <= 128 else 3) // kv_heads)
 
 
-def most_splits(decodes: int, wave: int) -> int:
+def most_splits(decodes: int, wave: int | None) -> int:
+    """The rows of `splits` that so many decoding tokens can need."""
+    if wave is None:
+        return decodes * MAX_RUN_SPLITS
     return min(decodes * MAX_SPLITS, decodes + 2 * wave)
 
 
@@ -66,33 +77,58 @@ def most_query_blocks(tokens: int, sequences: int) -> int:
 
 
 def plan_attention(
-    sequences: Iterable[tuple[int, int, Sequence[int]]], wave: int
+    sequences: Iterable[tuple[int, int, Sequence[int], bool]], wave: int | None
 ) -> AttentionTables:
-    """Each sequence is (tokens cached, tokens new, block table), with the one-token ones first."""
+    """Each sequence is (tokens cached, tokens new, block table, whether it decodes).
+
+    Those that decode come first. Their keys are split so as to fill a `wave` or, without one, at
+    places that depend only on each token's position.
+    """
     tables = AttentionTables()
-    decodes: list[tuple[int, int, int]] = []
+    # (the first token's length, tokens, table)
+    runs: list[tuple[int, int, int]] = []
     query_blocks, row = [], 0
-    for start, count, blocks in sequences:
-        table, used = len(tables.blocks), -(-(start + count) // BLOCK_TOKENS)
-        tables.blocks.extend(blocks[:used])
-        if count == 1:
-            assert row == len(decodes), "one-token sequences come first"
-            decodes.append((start + 1, table, used))
+    for start, count, blocks, decoding in sequences:
+        table, stop = len(tables.blocks), start + count
+        tables.blocks.extend(blocks[: -(-stop // BLOCK_TOKENS)])
+        if decoding:
+            assert not query_blocks, "decoding sequences come first"
+            while start < stop:
+                # A run stays in one block if splits are fixed, so that its tokens' splits agree.
+                room = RUN_TOKENS if wave else min(RUN_TOKENS, BLOCK_TOKENS - start % BLOCK_TOKENS)
+                runs.append((start + 1, min(room, stop - start), table))
+                start += room
         else:
             for done in range(0, count, QUERY_BLOCK_TOKENS):
                 tokens = min(QUERY_BLOCK_TOKENS, count - done)
                 query_blocks.append((row + done, table, start + done, tokens))
         row += count
-    split_blocks = _split_blocks([used for _, _, used in decodes], wave)
-    for row, (length, table, used) in enumerate(decodes):
-        stride = -(-used // min(MAX_SPLITS, -(-used // split_blocks))) * BLOCK_TOKENS
-        tables.decodes += (length, table, len(tables.splits) // 4, -(-length // stride))
-        for start in range(0, length, stride):
-            tables.splits += (row, table, start, min(start + stride, length))
+    _split_runs(tables, runs, wave)
     # The latest queries attend to the most keys, so their programs start first.
     for entry in sorted(query_blocks, key=lambda entry: -entry[2]):
         tables.query_blocks += entry
     return tables
+
+
+def _split_runs(
+    tables: AttentionTables, runs: list[tuple[int, int, int]], wave: int | None
+) -> None:
+    """Each split begins at a key that all of its run's tokens see."""
+    used = [-(-length // BLOCK_TOKENS) for length, _, _ in runs]
+    size, row, part = _split_blocks(used, wave) if wave else _FIXED_SPLIT_BLOCKS, 0, 0
+    for (length, tokens, table), blocks in zip(runs, used, strict=True):
+        most = MAX_SPLITS if wave and tokens == 1 else MAX_RUN_SPLITS
+        stride = -(-blocks // min(most, -(-blocks // size))) * BLOCK_TOKENS
+        splits = -(-length // stride)
+        last = (splits - 1) * stride
+        for start in range(0, last, stride):
+            tables.splits += (row, tokens, start, start + stride)
+        tables.splits += (row, tokens, last, length + tokens - 1)
+        for token in range(tokens):
+            tables.decodes += (length + token, table, part, splits)
+            part += splits
+        row += tokens
+    tables.has_runs = row > len(runs)
 
 
 def _split_blocks(lengths: list[int], wave: int) -> int:

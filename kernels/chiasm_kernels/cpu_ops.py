@@ -14,7 +14,7 @@ from torch import Tensor
 from chiasm_kernels import reference
 from chiasm_kernels.attention_metadata import BLOCK_TOKENS, AttentionMetadata
 from chiasm_kernels.recurrent import CHUNK_TOKENS, DeltaNetWeights, StateCache, StateMetadata
-from chiasm_kernels.reference.attention import gather_blocks
+from chiasm_kernels.reference.attention import for_cache, gather_blocks
 from chiasm_kernels.reference.delta_net import delta_rule
 
 # SDPA computes masked scores too, so a long causal prefill goes in several calls.
@@ -83,7 +83,7 @@ def rope_and_store(
     qk = qk.float()
     qk = torch.addcmul(qk * cos, qk.roll(size // 2, -1), sin).to(qkv.dtype)
     q, k = qk.split_with_sizes((heads, kv_heads), 1)
-    keys[places], values[places] = k, v
+    keys[places], values[places] = for_cache(k, keys), for_cache(v, values)
     return q
 
 
@@ -106,7 +106,7 @@ def decode_attention(
 ) -> None:
     _, kv_heads, _, size = keys.shape
     for row, length, blocks in _decodes(metadata):
-        k, v = gather_blocks(keys, blocks, length), gather_blocks(values, blocks, length)
+        k, v = (gather_blocks(cache, blocks, length).to(q.dtype) for cache in (keys, values))
         # The query heads of a group act as the query tokens of one head.
         attended = F.scaled_dot_product_attention(q[row].view(1, kv_heads, -1, size), k, v)
         out[row] = attended.reshape(-1, size)
@@ -116,7 +116,7 @@ def prefill_attention(
     q: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata, out: Tensor
 ) -> None:
     for row, position, tokens, blocks in _prefills(metadata):
-        k, v = (gather_blocks(cache, blocks, position + tokens) for cache in (keys, values))
+        k, v = (gather_blocks(x, blocks, position + tokens).to(q.dtype) for x in (keys, values))
         for start in range(0, tokens, _QUERIES_AT_ONCE):
             stop = min(start + _QUERIES_AT_ONCE, tokens)
             rows, seen = slice(row + start, row + stop), position + stop
@@ -130,7 +130,7 @@ def prefill_attention(
 
 @lru_cache(maxsize=1)
 def _decodes(metadata: AttentionMetadata) -> list[tuple[int, int, Tensor]]:
-    """(row, length, blocks) of each one-token sequence."""
+    """(row, length, blocks) of each decoding token."""
     return [
         (row, length, _block_table(metadata, table, length))
         for row, (length, table, _, _) in enumerate(metadata.decodes.tolist())
@@ -140,7 +140,7 @@ def _decodes(metadata: AttentionMetadata) -> list[tuple[int, int, Tensor]]:
 
 @lru_cache(maxsize=1)
 def _prefills(metadata: AttentionMetadata) -> list[tuple[int, int, int, Tensor]]:
-    """(row, position, tokens, blocks) of each longer sequence, with its query blocks joined."""
+    """(row, position, tokens, blocks) of each prompt, with its query blocks joined."""
     joined: dict[int, list[int]] = {}
     for row, table, position, tokens in sorted(metadata.query_blocks.tolist()):
         if tokens:

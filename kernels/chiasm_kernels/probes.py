@@ -45,6 +45,9 @@ class Probes:
     mrope: bool = False
     qk_norm: bool = False
     norm_offset: float = 0.0
+    fp8_cache: bool = False
+    # Whether a row's result must be the same bit for bit in any batch.
+    invariant: bool = False
     # Of DeltaNet: key heads, value heads, key size, value size and the convolution's width.
     deltanet_sizes: tuple[int, int, int, int, int] = (2, 4, 64, 32, 4)
     # The bytes of a state's record and of a cache block. By default, a block holds three records.
@@ -236,10 +239,11 @@ class Probes:
 
     def decode_attention(self, operation: Operation) -> list[Tensor]:
         spans = [(0, 1), (63, 1), (200, 1)]
-        return self._attention(operation, spans) + self._attention(operation, spans + [(1, 1)] * 6)
+        batches = spans, spans + [(1, 1)] * 6, [(0, 3), (123, 11), (200, 1)], [(70, 2)]
+        return [self._attention(operation, batch, decoding=True) for batch in batches]
 
     def prefill_attention(self, operation: Operation) -> list[Tensor]:
-        return self._attention(operation, [(0, 5), (70, 150)])
+        return [self._attention(operation, [(0, 5), (70, 150), (64, 1)], decoding=False)]
 
     def tile_attention(self, operation: Operation) -> list[Tensor]:
         return [operation(*self._normal(0, 2, n, 3, 2, 64).unbind(2)) for n in (257, 193, 64)]
@@ -263,16 +267,20 @@ class Probes:
         )
         return Int4Weight.pack(levels, zeros, self._normal(2, outputs, groups) * inputs**-0.5 / 4)
 
-    def _attention(self, operation: Operation, spans: list[tuple[int, int]]) -> list[Tensor]:
+    def _attention(
+        self, operation: Operation, spans: list[tuple[int, int]], *, decoding: bool
+    ) -> Tensor:
         keys, values = self._cache(1, 4 * len(spans)), self._cache(2, 4 * len(spans))
-        metadata = self._metadata(spans, keys, values)
+        metadata = self._metadata(spans, decoding, keys, values)
         tokens = sum(count for _, count in spans)
         q = self._normal(0, tokens, self.heads + 2 * self.kv_heads, self.head_size)[:, : self.heads]
         out = q.new_full(q.shape, torch.nan)
         operation(q, keys, values, metadata, out)
-        return [out]
+        return out
 
-    def _metadata(self, spans: list[tuple[int, int]], *caches: Tensor) -> AttentionMetadata:
+    def _metadata(
+        self, spans: list[tuple[int, int]], decoding: bool, *caches: Tensor
+    ) -> AttentionMetadata:
         """Interleaves the sequences' blocks, and leaves NaN behind each one's last token."""
         sequences = []
         for index, (start, count) in enumerate(spans):
@@ -280,14 +288,14 @@ class Probes:
             last, offset = divmod(start + count, BLOCK_TOKENS)
             for cache in caches:
                 cache[blocks[last], :, offset:] = torch.nan
-            sequences.append((start, count, blocks))
-        return plan_attention(
-            sequences, decode_wave(self.device, self.kv_heads, self.head_size)
-        ).to(self.device)
+            sequences.append((start, count, blocks, decoding))
+        wave = None if self.invariant else decode_wave(self.device, self.kv_heads, self.head_size)
+        return plan_attention(sequences, wave).to(self.device)
 
     def _cache(self, seed: int, blocks: int) -> Tensor:
         """With gaps between its blocks, where other layers would be."""
-        return self._normal(seed, blocks, 2, self.kv_heads, BLOCK_TOKENS, self.head_size)[:, 1]
+        cache = self._normal(seed, blocks, 2, self.kv_heads, BLOCK_TOKENS, self.head_size)
+        return cache.to(torch.float8_e4m3fn if self.fp8_cache else self.dtype)[:, 1]
 
     def _vectors(self) -> list[Tensor]:
         return [self._normal(seed, self.hidden) for seed in (2, 3, 4)]

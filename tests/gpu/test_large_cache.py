@@ -22,7 +22,9 @@ def test_kernels_reach_the_end_of_a_huge_cache():
     slots = torch.tensor(table, dtype=torch.int32, device="cuda")[positions // BLOCK_TOKENS]
     slots = slots * BLOCK_TOKENS + positions % BLOCK_TOKENS
     angles = torch.rand(tokens, size, device="cuda")
-    metadata = plan_attention([(tokens - 1, 1, table), (1, tokens - 1, table)], wave=132)
+    metadata = plan_attention(
+        [(tokens - 1, 1, table, True), (1, tokens - 1, table, False)], wave=132
+    )
 
     results = []
     for ops in (triton_ops, reference):

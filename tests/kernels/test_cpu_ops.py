@@ -49,7 +49,7 @@ def test_rope_follows_each_steps_own_positions_and_slots(dtype):
 
 def test_a_prefill_of_several_calls_beside_others():
     keys, values = torch.randn(2, 16, 2, BLOCK_TOKENS, 32)
-    sequences = [(70, 1, [3, 0]), (30, 600, range(15, 5, -1)), (0, 65, [1, 2])]
+    sequences = [(70, 1, [3, 0], True), (30, 600, range(15, 5, -1), False), (0, 65, [1, 2], False)]
     metadata, q, results = plan_attention(sequences, 2).to(CPU), torch.randn(666, 4, 32), []
     for ops in (cpu_ops, reference):
         results.append(torch.full_like(q, torch.nan))

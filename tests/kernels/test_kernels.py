@@ -8,7 +8,12 @@ import torch
 from PIL import Image
 
 from chiasm_kernels import BLOCK_TOKENS, Probes, reference, triton_ops
-from chiasm_kernels.attention_metadata import most_query_blocks, most_splits, plan_attention
+from chiasm_kernels.attention_metadata import (
+    MAX_RUN_SPLITS,
+    most_query_blocks,
+    most_splits,
+    plan_attention,
+)
 from chiasm_kernels.experts import ExpertWeights
 from chiasm_kernels.probes import disagreement
 from chiasm_kernels.quantized import Fp8Weight, like
@@ -45,6 +50,23 @@ def test_fp8_equals_its_reference(dtype, hidden):
 def test_attention_with_other_heads(name, heads, kv_heads, head_size):
     probes = Probes(DEVICE, torch.float16, heads=heads, kv_heads=kv_heads, head_size=head_size)
     assert check_kernel(name, probes) is None
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_with_an_fp8_cache(name, dtype):
+    assert check_kernel(name, Probes(DEVICE, dtype, fp8_cache=True)) is None
+
+
+def test_every_half_precision_value_is_cached_as_its_nearest_fp8_value():
+    finite = torch.arange(0x7C00, dtype=torch.int16).view(torch.float16)
+    qkv = torch.cat([finite, -finite]).view(31, 1, 8, 256).repeat(1, 3, 1, 1).flatten(1, 2)
+    slots = torch.arange(31, dtype=torch.int32, device=DEVICE)
+    keys, values = torch.zeros(2, 1, 8, 64, 256, device=DEVICE).to(torch.float8_e4m3fn)
+    angles = torch.zeros(31, 256, device=DEVICE)
+    triton_ops.rope_and_store(qkv.to(DEVICE), slots, slots, angles, keys, values)
+    expected = qkv[:, 16:].clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    assert torch.equal(values[0, :, :31].transpose(0, 1).float().cpu(), expected)
 
 
 def assert_fused_gate_equals_its_reference(tokens, outputs):
@@ -151,11 +173,11 @@ def test_a_token_of_nan_reaches_no_other_through_the_experts():
 
 
 @pytest.mark.parametrize("ops", [triton_ops, reference], ids=["triton", "reference"])
-@pytest.mark.parametrize("decodes", [2, 9])
-def test_a_padded_mixed_batch_equals_dense_attention(ops, decodes):
+@pytest.mark.parametrize("decodes, runs", [(2, []), (9, []), (1, [(0, 3), (60, 9), (126, 18)])])
+def test_a_padded_mixed_batch_equals_dense_attention(ops, decodes, runs):
     torch.manual_seed(0)
     spans = [(length, 1) for length in (0, 1, 63, 64, 65, 5, 9, 130, 700)[-decodes:]]
-    spans += [(100, 140), (0, 2)]
+    spans += [*runs, (100, 140), (0, 2), (64, 1)]
     heads, kv_heads, size = 4, 2, 32
     free = torch.randperm(40).tolist()
     keys, values = torch.full((2, 40, kv_heads, BLOCK_TOKENS, size), torch.nan)
@@ -171,7 +193,7 @@ def test_a_padded_mixed_batch_equals_dense_attention(ops, decodes):
         future = torch.arange(start + count) > torch.arange(start, start + count)[:, None]
         weights = scores.masked_fill(future, -torch.inf).softmax(-1)
         expected.append(torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(2, 1)))
-        sequences.append((start, count, blocks))
+        sequences.append((start, count, blocks, len(sequences) < decodes + len(runs)))
         queries.append(q)
     tables = plan_attention(sequences, 264)
     padding = {
@@ -190,11 +212,19 @@ def test_tables_fit_the_room_that_graphs_keep_for_them(seed):
     rng = np.random.default_rng(seed)
     lengths = rng.integers(0, 10 ** rng.integers(1, 6), rng.integers(1, 200)).tolist()
     counts = rng.integers(2, 600, rng.integers(1, 16)).tolist()
-    spans = [(length, 1) for length in lengths] + [(7, count) for count in counts]
-    tables = plan_attention([(*span, range(2000)) for span in spans], wave := 528 // (1 + seed % 8))
-    assert len(tables.splits) // 4 <= most_splits(len(lengths), wave)
+    decodes = [(length, int(rng.integers(1, 2 + seed % 3 * 9))) for length in lengths]
+    sequences = [(*span, range(2000), True) for span in decodes]
+    sequences += [(7, count, range(2000), False) for count in counts]
+    tables = plan_attention(sequences, wave := 528 // (1 + seed % 8) if seed % 5 else None)
+    tokens, splits = sum(count for _, count in decodes), np.reshape(tables.splits, (-1, 4))
+    assert len(splits) <= most_splits(tokens, wave)
+    assert sum(tables.decodes[3::4]) <= MAX_RUN_SPLITS * tokens + (len(splits) if wave else 0)
     assert len(tables.query_blocks) // 4 <= most_query_blocks(sum(counts), len(counts))
-    assert sum(tables.splits[3::4]) - sum(tables.splits[2::4]) == sum(lengths) + len(lengths)
+    seen = [0] * tokens
+    for row, count, start, stop in splits:
+        for token in range(row, row + count):
+            seen[token] += min(stop, tables.decodes[4 * token]) - start
+    assert seen == [length + n + 1 for length, count in decodes for n in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -209,7 +239,7 @@ def test_tables_fit_the_room_that_graphs_keep_for_them(seed):
     ],
 )
 def test_decode_splits_fill_whole_waves_of_132(lengths, splits):
-    tables = plan_attention([(length, 1, range(300)) for length in lengths], 132)
+    tables = plan_attention([(length, 1, range(300), True) for length in lengths], 132)
     assert len(tables.splits) // 4 == splits
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from chiasm_kernels.attention_metadata import BLOCK_TOKENS, AttentionMetadata
+from chiasm_kernels.quantized import FP8_MAX
 from chiasm_kernels.reference.pointwise import rms_norm
 
 _ATTENTION_BACKENDS = [
@@ -50,9 +51,14 @@ def rope_and_store(
     qk = _rotate(qk, rows).to(qkv.dtype)
     real = (slots >= 0).nonzero()[:, 0]
     block, offset = slots[real] // BLOCK_TOKENS, slots[real] % BLOCK_TOKENS
-    keys[block, :, offset] = qk[real, heads:]
-    values[block, :, offset] = qkv[real, heads + kv_heads :]
+    keys[block, :, offset] = for_cache(qk[real, heads:], keys)
+    values[block, :, offset] = for_cache(qkv[real, heads + kv_heads :], values)
     return qk[:, :heads]
+
+
+def for_cache(x: Tensor, cache: Tensor) -> Tensor:
+    """An FP8 cache has no scales: a value beyond its range becomes the largest that it holds."""
+    return x if cache.dtype == x.dtype else x.clamp(-FP8_MAX, FP8_MAX).to(cache.dtype)
 
 
 def rotate_heads(qkv: Tensor, angles: Tensor) -> None:
@@ -70,10 +76,10 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
 def decode_attention(
     q: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata, out: Tensor
 ) -> None:
-    """Fills the rows of `out` [n, heads, head_size] that belong to one-token sequences."""
+    """Fills the rows of `out` [n, heads, head_size] that belong to decoding tokens."""
     for row, (length, table, _, _) in enumerate(metadata.decodes.tolist()):
         if length:
-            k, v = (_gather(cache, metadata, table, length) for cache in (keys, values))
+            k, v = (_gather(cache, metadata, table, length).to(q.dtype) for cache in (keys, values))
             # The query heads of a group act as the query tokens of one head.
             grouped = q[row].reshape(1, keys.shape[1], -1, q.shape[-1])
             out[row] = F.scaled_dot_product_attention(grouped, k, v).reshape(out.shape[1:])
@@ -86,7 +92,7 @@ def prefill_attention(
     for row, table, position, tokens in metadata.query_blocks.tolist():
         if tokens:
             length = position + tokens
-            k, v = (_gather(cache, metadata, table, length) for cache in (keys, values))
+            k, v = (_gather(cache, metadata, table, length).to(q.dtype) for cache in (keys, values))
             mask = torch.ones(tokens, length, dtype=torch.bool, device=q.device).tril_(position)
             queries = q[None, row : row + tokens].transpose(1, 2)
             attended = F.scaled_dot_product_attention(queries, k, v, mask, enable_gqa=True)

@@ -14,11 +14,15 @@ from torch import Tensor
 from chiasm_kernels import gpus
 from chiasm_kernels.attention_metadata import (
     BLOCK_TOKENS,
+    MAX_RUN_SPLITS,
     MAX_SPLITS,
     QUERY_BLOCK_TOKENS,
+    RUN_TOKENS,
     AttentionMetadata,
+    decode_wave,
 )
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
+from chiasm_kernels.triton_ops.fp8_bytes import loadable, widen
 
 
 @triton.jit
@@ -48,6 +52,7 @@ def _attend(
             )
         else:
             k, v = tl.load(keys + at + within), tl.load(values + at + within)
+        k, v = widen(k, q.dtype), widen(v, q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:
             scores = tl.where(positions[None, :] <= last_visible[:, None], scores, -float("inf"))
@@ -96,40 +101,67 @@ def _prefill(
 
 
 @triton.jit
-def _decode_split(
-    out, parts, log_masses, queries, keys, values, blocks, decodes, splits, q_stride, scale,
+def _attend_split(
+    out, parts, log_masses, queries, keys, values, blocks, decodes, split, q_stride, scale,
     block_stride, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    PADDED: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, PADDED_GROUP: tl.constexpr,
-    PDL: tl.constexpr,
+    PADDED: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr,
+    TOKENS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """The query heads of one KV head form the rows of one product, so keys are read once."""
-    kv_head, index = tl.program_id(0), tl.program_id(1)
-    split = splits + 4 * index
-    row, table = tl.load(split).to(tl.int64), blocks + tl.load(split + 1)
+    """The query heads of one KV head, for TOKENS tokens, form the rows of one product."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, skipped = tl.program_id(0), tl.program_id(2) * TOKENS
+    row, count = tl.load(split).to(tl.int64), tl.load(split + 1)
     start, stop = tl.load(split + 2), tl.load(split + 3)
-    is_whole = tl.load(decodes + 4 * row + 3) == 1
+    entry = decodes + 4 * row
+    length, table = tl.load(entry), blocks + tl.load(entry + 1)
+    first_part, splits = tl.load(entry + 2), tl.load(entry + 3)
     await_inputs(PDL)
-    if stop == 0:
-        return
-    members, channels = tl.arange(0, PADDED_GROUP), tl.arange(0, PADDED)[None, :]
-    heads, is_member = kv_head * (HEADS // KV_HEADS) + members, members < HEADS // KV_HEADS
-    inside = is_member[:, None] & (channels < SIZE)
-    q = tl.load(queries + row * q_stride + heads[:, None] * SIZE + channels, inside, 0.0)
+    if skipped < count:
+        members, channels = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
+        heads, tokens = kv_head * GROUP + members % GROUP, skipped + members // GROUP
+        is_member = tokens < tl.minimum(count, skipped + TOKENS)
+        rows, inside = (row + tokens)[:, None], is_member[:, None] & (channels < SIZE)
+        q = tl.load(queries + rows * q_stride + heads[:, None] * SIZE + channels, inside, 0.0)
+        total = tl.zeros((ROWS, PADDED), tl.float32)
+        mass, peak = tl.zeros((ROWS,), tl.float32), tl.full((ROWS,), -float("inf"), tl.float32)
+        total, mass, peak = _attend(
+            total, mass, peak, q, tl.minimum(length + tokens, stop) - 1, keys, values, table,
+            start, stop, kv_head, scale, block_stride, SIZE, PADDED, BLOCK, KEYS, True,
+        )  # fmt: skip
+        result = total / mass[:, None]
+        if splits == 1:
+            tl.store(out + (rows * HEADS + heads[:, None]) * SIZE + channels, result, inside)
+        else:
+            number = tl.where(stop >= length, splits - 1, start // (stop - start))
+            at = (first_part + tokens * splits + number) * HEADS + heads
+            tl.store(parts + at[:, None] * SIZE + channels, result, inside)
+            tl.store(log_masses + at, peak + tl.log2(mass), is_member)
 
-    total = tl.zeros((PADDED_GROUP, PADDED), tl.float32)
-    mass = tl.zeros((PADDED_GROUP,), tl.float32)
-    peak = tl.full((PADDED_GROUP,), -float("inf"), tl.float32)
-    total, mass, peak = _attend(
-        total, mass, peak, q, stop - 1 + 0 * members, keys, values, table, start, stop,
-        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, KEYS, True,
-    )  # fmt: skip
-    result = total / mass[:, None]
-    if is_whole:
-        tl.store(out + (row * HEADS + heads[:, None]) * SIZE + channels, result, inside)
+
+@triton.jit(do_not_specialize=["table_rows"])
+def _decode(
+    out, parts, log_masses, queries, keys, values, blocks, decodes, splits, table_rows, q_stride,
+    scale, block_stride, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    PADDED: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr,
+    TOKENS: tl.constexpr, LOOP: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One split, or with LOOP every so many. That spares a mostly empty table its idle programs."""
+    index = tl.program_id(1)
+    if LOOP:
+        await_inputs(PDL)
+        while tl.load(splits + 4 * index + 1, index < table_rows, 0) > 0:
+            _attend_split(
+                out, parts, log_masses, queries, keys, values, blocks, decodes, splits + 4 * index,
+                q_stride, scale, block_stride, HEADS, KV_HEADS, SIZE, PADDED, BLOCK, KEYS, ROWS,
+                TOKENS, False,
+            )  # fmt: skip
+            index += tl.num_programs(1)
     else:
-        at = index * HEADS + heads
-        tl.store(parts + at[:, None] * SIZE + channels, result, inside)
-        tl.store(log_masses + at, peak + tl.log2(mass), is_member)
+        _attend_split(
+            out, parts, log_masses, queries, keys, values, blocks, decodes, splits + 4 * index,
+            q_stride, scale, block_stride, HEADS, KV_HEADS, SIZE, PADDED, BLOCK, KEYS, ROWS,
+            TOKENS, PDL,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -190,39 +222,54 @@ def prefill_attention(
     packed, warps, stages = _prefill_config(q, heads // kv_heads)
     side = _block_side(q)
     _prefill[heads // packed, len(metadata.query_blocks), QUERY_BLOCK_TOKENS // side](
-        out, q, keys, values, metadata.blocks, metadata.query_blocks, q.stride(0),
-        softmax_scale(size), keys.stride(0), heads, kv_heads, size, _padded(size), BLOCK_TOKENS,
-        side, side, packed, num_warps=warps, num_stages=stages, **pdl_arguments(q.device),
+        out, q, loadable(keys), loadable(values), metadata.blocks, metadata.query_blocks,
+        q.stride(0), softmax_scale(size), keys.stride(0), heads, kv_heads, size, _padded(size),
+        BLOCK_TOKENS, side, side, packed, num_warps=warps, num_stages=stages,
+        **pdl_arguments(q.device),
     )  # fmt: skip
 
 
 def decode_attention(
-    q: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata, out: Tensor
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    metadata: AttentionMetadata,
+    out: Tensor,
+    *,
+    invariant: bool = False,
 ) -> None:
-    if not len(metadata.decodes):
+    """If `invariant`, the tables must have fixed splits, and the batch then chooses no kernel."""
+    if not (tokens := len(metadata.decodes)):
         return
     (_, heads, size), kv_heads, splits = q.shape, keys.shape[1], len(metadata.splits)
-    parts = q.new_empty(splits, heads, size, dtype=torch.float32)
-    log_masses = q.new_empty(splits, heads, dtype=torch.float32)
-    group = _padded(heads // kv_heads)
-    # Capped registers let four programs share a multiprocessor. Larger heads or older GPUs spill.
-    is_small = q.itemsize == 2 and size <= 128 and group == 16
-    registers = 128 if is_small and gpus.is_hopper(q.device) else None
-    stages = 2 if 4 * keys[0, 0].nbytes < gpus.shared_bytes(q.device) else 1
-    _decode_split[kv_heads, splits](
-        out, parts, log_masses, q, keys, values, metadata.blocks, metadata.decodes, metadata.splits,
-        q.stride(0), softmax_scale(size), keys.stride(0), heads, kv_heads, size, _padded(size),
-        BLOCK_TOKENS, _block_side(q), group, num_stages=stages, maxnreg=registers,
-        **pdl_arguments(q.device),
+    run_tokens = RUN_TOKENS if metadata.has_runs or invariant else 1
+    room = MAX_RUN_SPLITS * tokens + (0 if invariant else splits)
+    parts = q.new_empty(min(room, run_tokens * splits), heads, size, dtype=torch.float32)
+    log_masses, launch = parts.new_empty(parts.shape[:2]), pdl_arguments(q.device)
+    rows, each, stages, registers = _decode_config(q, heads // kv_heads, run_tokens)
+    programs = min(splits, 2 * decode_wave(q.device, kv_heads, size)) if invariant else splits
+    _decode[kv_heads, programs, triton.cdiv(run_tokens, each)](
+        out, parts, log_masses, q, loadable(keys), loadable(values), metadata.blocks,
+        metadata.decodes, metadata.splits, splits, q.stride(0), softmax_scale(size), keys.stride(0),
+        heads, kv_heads, size, _padded(size), BLOCK_TOKENS, _block_side(q), rows, each, invariant,
+        num_stages=stages, maxnreg=registers, **launch,
     )  # fmt: skip
-    rows, arguments = len(metadata.decodes), (out, parts, log_masses, metadata.decodes, heads, size)
-    if rows <= 8:
-        _merge_at_once[heads, rows](
-            *arguments, _padded(size), MAX_SPLITS, **pdl_arguments(q.device)
-        )
+    arguments = out, parts, log_masses, metadata.decodes, heads, size
+    if tokens <= 8 and not invariant:
+        _merge_at_once[heads, tokens](*arguments, _padded(size), MAX_SPLITS, **launch)
     else:
-        grid = triton.cdiv(heads * size, 512), rows
-        _merge_in_turn[grid](*arguments, 512, 4, **pdl_arguments(q.device))
+        _merge_in_turn[triton.cdiv(heads * size, 512), tokens](*arguments, 512, 4, **launch)
+
+
+def _decode_config(q: Tensor, group: int, run_tokens: int) -> tuple[int, int, int, int | None]:
+    """The rows of a product, the tokens in them, pipeline stages, and a cap on registers."""
+    size, most_rows = q.shape[2], _block_side(q)
+    tokens = max(1, min(run_tokens, most_rows // group))
+    rows = _padded(tokens * group)
+    # Capped registers let four programs share a multiprocessor. Larger heads or older GPUs spill.
+    is_small = q.itemsize == 2 and size <= 128 and rows == 16
+    stages = 2 if 4 * BLOCK_TOKENS * size * q.itemsize < gpus.shared_bytes(q.device) else 1
+    return rows, tokens, stages, 128 if is_small and gpus.is_hopper(q.device) else None
 
 
 def softmax_scale(head_size: int) -> float:

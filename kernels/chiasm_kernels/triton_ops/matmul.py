@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from chiasm_kernels import gpus
-from chiasm_kernels.quantized import GROUP, Fp8Weight, Int4Weight, Weight
+from chiasm_kernels.quantized import GROUP, Int4Weight, Weight
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
-from chiasm_kernels.triton_ops.matvec import widen
+from chiasm_kernels.triton_ops.fp8_bytes import loadable, widen
 
 
 class Routes(NamedTuple):
@@ -119,11 +119,6 @@ def _matmul(
     tl.store(target, result, real[:, None] & (columns < OUT))
 
 
-def loadable(weight: Fp8Weight) -> Tensor:
-    """Its values, as bytes where Triton has no FP8 type."""
-    return weight.values if gpus.has_fp8(weight.values.device) else weight.values.view(torch.uint8)
-
-
 def matmul(
     x: Tensor,
     weight: Weight,
@@ -162,7 +157,8 @@ def matmul(
 def _operands(weight: Weight) -> tuple[Tensor, Tensor | None]:
     if isinstance(weight, Tensor):
         return weight, None
-    return (loadable(weight), weight.scales) if isinstance(weight, Fp8Weight) else weight.tensors
+    values, scales = weight.tensors
+    return loadable(values), scales
 
 
 def _config(x: Tensor, weight: Weight, results: int, experts: int) -> tuple[int, ...]:

@@ -8,19 +8,9 @@ from torch import Tensor
 
 from chiasm_kernels import reference
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
+from chiasm_kernels.triton_ops.fp8_bytes import widen
 from chiasm_kernels.triton_ops.gated import can_fuse, fused_gated_linear
 from chiasm_kernels.triton_ops.pointwise import silu_mul
-
-
-@triton.jit
-def widen(weights, DTYPE: tl.constexpr):
-    """Bytes stand for FP8 on a GPU that lacks it. Shifted, they read as fp16 numbers over 256."""
-    if weights.dtype == tl.uint8:
-        bits = weights.to(tl.uint16)
-        return (((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True) * 256).to(
-            DTYPE
-        )
-    return weights.to(DTYPE)
 
 
 @triton.jit

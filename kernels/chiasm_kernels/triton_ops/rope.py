@@ -6,15 +6,17 @@ from torch import Tensor
 
 from chiasm_kernels.attention_metadata import BLOCK_TOKENS
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
+from chiasm_kernels.triton_ops.fp8_bytes import loadable, narrow
 
 _HEADS_AT_ONCE = 16
 
 
 @triton.jit
 def _store(source, keys, values, offset, rotated, original, is_query, is_key, is_value, inside):
+    rotated = rotated.to(source.dtype.element_ty)
     tl.store(source, rotated, inside & is_query)
-    tl.store(keys + offset, rotated, inside & is_key)
-    tl.store(values + offset, original, inside & is_value)
+    tl.store(keys + offset, narrow(rotated, keys.dtype.element_ty), inside & is_key)
+    tl.store(values + offset, narrow(original, keys.dtype.element_ty), inside & is_value)
 
 
 @triton.jit
@@ -97,9 +99,9 @@ def rope_and_store(
     kv_heads, half, padded = keys.shape[1], angles.shape[1] // 2, triton.next_power_of_2
     heads = all_heads - 2 * kv_heads
     _rope_and_store[tokens, triton.cdiv(all_heads, _HEADS_AT_ONCE)](
-        qkv, positions, slots, angles, axes, keys, values, qk_norm, eps, qkv.stride(0),
-        keys.stride(0), heads, kv_heads, size, half, padded(half), padded(size), BLOCK_TOKENS,
-        _HEADS_AT_ONCE, **pdl_arguments(qkv.device),
+        qkv, positions, slots, angles, axes, loadable(keys), loadable(values), qk_norm, eps,
+        qkv.stride(0), keys.stride(0), heads, kv_heads, size, half, padded(half), padded(size),
+        BLOCK_TOKENS, _HEADS_AT_ONCE, **pdl_arguments(qkv.device),
     )  # fmt: skip
     return qkv[:, :heads]
 

@@ -8,9 +8,10 @@ from torch import Tensor
 from chiasm_kernels import gpus, reference
 from chiasm_kernels.quantized import GROUP, Fp8Weight, Int4Weight
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
+from chiasm_kernels.triton_ops.fp8_bytes import loadable, widen
 from chiasm_kernels.triton_ops.int4 import int4_linear
-from chiasm_kernels.triton_ops.matmul import loadable, matmul
-from chiasm_kernels.triton_ops.matvec import matvec, widen
+from chiasm_kernels.triton_ops.matmul import matmul
+from chiasm_kernels.triton_ops.matvec import matvec
 
 
 @triton.jit
@@ -49,12 +50,12 @@ def _grouped_matvec(
 
 def _one_token(x: Tensor, weight: Fp8Weight, bias: Tensor | None, gated: bool) -> Tensor:
     if not weight.grouped:
-        return matvec(x, loadable(weight), scales=weight.scales, bias=bias, gated=gated)
+        return matvec(x, loadable(weight.values), scales=weight.scales, bias=bias, gated=gated)
     (height, width), rows = weight.shape, 4
     out = x.new_empty(1, height // (1 + gated))
     _grouped_matvec[(triton.cdiv(height, rows),)](
-        out, x, loadable(weight), weight.scales, bias, out.shape[1], width, GROUP, gated, rows, 128,
-        **pdl_arguments(x.device),
+        out, x, loadable(weight.values), weight.scales, bias, out.shape[1], width, GROUP, gated,
+        rows, 128, **pdl_arguments(x.device),
     )  # fmt: skip
     return out
 

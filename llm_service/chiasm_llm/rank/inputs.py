@@ -145,7 +145,8 @@ class Packer:
 
     def pack(self, step: Step) -> Tensor:
         chunks = step.chunks
-        attention = plan_attention(((c.start, c.count, c.blocks) for c in chunks), self._wave)
+        sequences = ((c.start, c.count, c.blocks, c.count == 1) for c in chunks)
+        attention = plan_attention(sequences, self._wave)
         states = StateTables(attention.blocks)
         if self.state_blocks:
             states = plan_states(map(_state_saves, chunks), attention.blocks)
