@@ -112,6 +112,9 @@ class Lines:
         if not isinstance(record.get("prompt", ""), str):
             raise ValueError("its prompt must be a string")
         own = {key: record.pop(key) for key in _OWN_KEYS if key in record}
+        # Data sets often have a column of this name, so only OpenAI's object counts.
+        if isinstance(guess := record.get("prediction"), dict) and guess.get("type") == "content":
+            own["prediction"] = record.pop("prediction")
         self._ignored |= record.keys()
         placeholders = self._columns.placeholders()
         if "prompt" in own and "prompt" not in placeholders:

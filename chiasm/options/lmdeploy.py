@@ -38,7 +38,8 @@ _REASONS = {
     "Chiasm has no such feature": """
         qos_config_path disable_fastapi_docs disable_metrics allow_terminate_by_client empty_init
         logprobs_mode language_model_only enable_return_routed_experts
-        dllm_block_length dllm_unmasking_strategy dllm_denoising_steps dllm_confidence_threshold
+        dllm_block_length dllm_unmasking_strategy dllm_denoising_steps dllm_confidence_threshold""",
+    "Chiasm runs no draft model, and speculates from --draft-sources": """
         speculative_config speculative_algorithm speculative_draft_model
         speculative_num_draft_tokens speculative_dflash_block_size""",
 }

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from chiasm.options.adapters import read_adapters
+from chiasm.options.llm import LlmOptions
+from chiasm.planning.cache import MAX_DRAFT_TOKENS
 
 Options = dict[str, Any]
 
@@ -48,9 +50,6 @@ _REASONS = {
     "experts and attention are split by --tp alone": """
         decode_context_parallel_size enable_eplb enable_expert_parallel eplb_config
         prefill_context_parallel_size""",
-    "Chiasm has no speculative decoding, which affects speed alone": """
-        num_speculative_tokens spec_method spec_model spec_tokens speculative_config
-        speculative_model""",
     "every adapter of --lora-modules is always loaded, whole and at its own rank": """
         enable_lora enable_tower_connector_lora fully_sharded_loras lora_dtype max_cpu_loras
         max_lora_rank max_loras""",
@@ -138,6 +137,15 @@ _NEUTRAL_SAMPLING = {
     "temperature": 1.0,
     **dict.fromkeys(("top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")),
 }
+# Flags that each set one key of --speculative-config.
+_SPECULATION_KEYS = {
+    "num_speculative_tokens": "num_speculative_tokens",
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
+    "speculative_model": "model",
+}
+_NGRAM_METHODS = ("ngram", "[ngram]", "ngram_gpu", "suffix")
 _MASTER_PORT, _BLOCK_TOKENS = 29501, 16  # vLLM's defaults
 
 
@@ -241,6 +249,22 @@ def _quantization(value: Any, _: Mapping[str, Any]) -> Options:
     return {} if value == "None" else {"quantization": value}
 
 
+def _speculation(_: Any, given: Mapping[str, Any]) -> Options:
+    """N-grams are on already, and tune their own sizes."""
+    config = _json(given.get("speculative_config", {}), dict)
+    config = config | {key: given[name] for name, key in _SPECULATION_KEYS.items() if name in given}
+    # With neither a method nor a model, vLLM drafts with the checkpoint's own MTP layer.
+    method = str(config.get("method") or config.get("model") or "mtp")
+    options: Options = {}
+    if re.fullmatch(r"(\w+_)?mtp", method):
+        options["draft_sources"] = f"{LlmOptions.draft_sources},mtp"
+    elif method not in _NGRAM_METHODS:
+        raise IgnoredError("Chiasm runs no draft model, and speculates from --draft-sources")
+    if (tokens := config.get("num_speculative_tokens")) is not None:
+        options["max_draft_tokens"] = min(_integer(tokens), MAX_DRAFT_TOKENS)
+    return options
+
+
 def _load_format(value: Any, _: Mapping[str, Any]) -> Options:
     if value in _FASTER_LOADERS:
         raise IgnoredError("Chiasm reads the same files with its own loader")
@@ -286,6 +310,7 @@ _CONVERTERS: dict[str, Callable[[Any, Mapping[str, Any]], Options]] = {
     "pipeline_parallel_size": _ranks,
     "quantization": _quantization,
     "rope_scaling": _config_overrides,
+    **dict.fromkeys(("speculative_config", *_SPECULATION_KEYS), _speculation),
     "tensor_parallel_size": _ranks,
     "tp": _ranks,
     "uds": lambda value, _: {"host": f"unix:{value}"},

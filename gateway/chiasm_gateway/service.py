@@ -34,6 +34,7 @@ from chiasm_gateway.generation.answers import Answers
 from chiasm_gateway.generation.model import ServedModel
 from chiasm_gateway.generation.preparer import Preparer
 from chiasm_gateway.generation.request import Decoding, Request, Tenant
+from chiasm_gateway.generation.text_layers import TextLayers
 from chiasm_gateway.media.parts import MediaPart
 from chiasm_gateway.media.sizing import SizeSetting
 from chiasm_gateway.media.sources import SourcePolicy
@@ -76,7 +77,7 @@ async def _serve(
     llm = LlmClient(llm_targets, identity, tls_between_services(common))
     served, memory = ServedModel(checkpoint, own, adapters), Memory(own.request_memory_mib << 20)
     preparer = Preparer(served, llm, sources, memory, workers)
-    answers = Answers(llm, served.tokenizer)
+    answers = Answers(llm, served.tokenizer, TextLayers(served.encoder, workers, memory))
     gateway = Gateway(served, llm, memory, preparer, answers, records, common.request_timeout)
     health = Health(llm)
     publish_backends(observer.metrics, health, llm, served.names[0])

@@ -56,14 +56,17 @@ class ScriptedLlm(llm_pb2_grpc.LlmServiceServicer):
     """Each submission gets the next of `scripts`, and the last one again when they run out.
 
     A script is a text, which the end-of-turn token follows, or a list of ids. While `hold` is a
-    number, an answer stops after that many tokens and never ends.
+    number, an answer stops after that many tokens and never ends. A prediction is
+    compared with the answer position by position.
     """
 
-    def __init__(self, model, *, max_model_len=8192, weights="a", lora_modules=None):
+    def __init__(
+        self, model, *, max_model_len=8192, weights="a", lora_modules=None, speculates=False
+    ):
         checkpoint = Checkpoint.open(str(model))
         self.tokenizer = load_tokenizer(checkpoint)
-        self.scripts, self.hold = ["Hello."], None
-        self.submits, self.cancelled, self.image_bytes = [], [], 0
+        self.speculates = speculates
+        self.say("Hello.")
         identity = replace(checkpoint.identity(weights=False), weights_digest=weights)
         adapters = CommonOptions(lora_modules=lora_modules).adapters()
         self._identity = open_adapters(adapters).identify(identity)
@@ -87,6 +90,8 @@ class ScriptedLlm(llm_pb2_grpc.LlmServiceServicer):
     def say(self, *scripts):
         self.scripts, self.hold = list(scripts), None
         self.submits, self.cancelled, self.image_bytes = [], [], 0
+        # The ids of each Predict message.
+        self.predictions = []
 
     @property
     def prompt(self):
@@ -95,7 +100,9 @@ class ScriptedLlm(llm_pb2_grpc.LlmServiceServicer):
 
     def Info(self, request, context):
         return llm_pb2.LlmServiceInfoResponse(
-            model=codec.identity_to_message(self._identity), max_model_len=self._max_model_len
+            model=codec.identity_to_message(self._identity),
+            max_model_len=self._max_model_len,
+            speculates=self.speculates,
         )
 
     def Generate(self, requests, context):
@@ -109,6 +116,8 @@ class ScriptedLlm(llm_pb2_grpc.LlmServiceServicer):
                     if request.HasField("submit"):
                         self.submits.append(request.submit)
                         submitted.put(request)
+                    elif request.HasField("predict"):
+                        self.predictions.append(request.predict.prediction_ids[:])
                     elif request.HasField("cancel"):
                         self.cancelled.append(request.request_id)
             submitted.put(None)
@@ -133,6 +142,12 @@ class ScriptedLlm(llm_pb2_grpc.LlmServiceServicer):
             top = range(300, 300 + submit.sampling.top_logprobs)
             common["logprobs"] = {"logprob": -1, "top_ids": top, "top_logprobs": [-2] * len(top)}
         updates = [common | {"token_id": token} for token in ids[len(submit.output_ids) :]]
+        for update, guess in zip(
+            updates, submit.prediction_ids[len(submit.output_ids) :], strict=False
+        ):
+            update[
+                f"{'accepted' if guess == update['token_id'] else 'rejected'}_prediction_tokens"
+            ] = 1
         updates[0]["prefill"] = {}
         reason = "STOP" if ids[-1] in submit.stop_token_ids else "LENGTH"
         updates[-1]["finish_reason"] = f"FINISH_REASON_{reason}"
@@ -162,11 +177,14 @@ class ScriptedLlm(llm_pb2_grpc.LlmServiceServicer):
 
 
 @contextlib.contextmanager
-def scripted_gateway(model, *, max_model_len=8192, **options):
+def scripted_gateway(model, *, max_model_len=8192, speculates=False, **options):
     """A gateway in this process, whose `llm` is a `ScriptedLlm`."""
     with (
         ScriptedLlm(
-            model, max_model_len=max_model_len, lora_modules=options.get("lora_modules")
+            model,
+            max_model_len=max_model_len,
+            lora_modules=options.get("lora_modules"),
+            speculates=speculates,
         ) as llm,
         gateway_in_process(model, llm.address, **options) as gateway,
     ):

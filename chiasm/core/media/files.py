@@ -21,6 +21,8 @@ Size = tuple[int, int]
 # Up to this size, a file is no larger than one of its pages as a PNG may well be.
 _SEND_WHOLE_BYTES = 1 << 20
 _POINTS_PER_INCH = 72
+# A page's text is only a guess at an answer, and is not worth more. Most take milliseconds.
+_TEXT_CPU_S = 2
 
 
 class Pixels(NamedTuple):
@@ -68,6 +70,11 @@ class Document:
         scale = dpi / _POINTS_PER_INCH
         (width, height), data = self._workers.run(self._file, f"page {page}", "render", page, scale)
         return Pixels((width, height), data)
+
+    def text(self, page: int, most_characters: int) -> str:
+        """A PDF page's text layer. Empty for a scan."""
+        job = self._file, f"page {page}", "text", page, most_characters
+        return str(self._workers.run(*job, cpu_s=_TEXT_CPU_S)[0])
 
     def page_to_send(self, page: int, dpi: int | None = None) -> tuple[bytes, str | None]:
         """A file and its `pages` setting for a request about this page alone.

@@ -1,5 +1,6 @@
 """The pool of worker processes in which PDFium, libtiff and FFmpeg read users' files."""
 
+import math
 import os
 import signal
 import socket
@@ -68,20 +69,26 @@ class Workers:
             while self._idle:
                 self._retire(self._idle.pop())
 
-    def run(self, file: File, subject: str, method: str, *arguments: Any) -> tuple[Any, bytes]:
-        """Blocks. `subject` begins the message of a failure: "it", or "page 3"."""
+    def run(
+        self, file: File, subject: str, method: str, *arguments: Any, cpu_s: float = math.inf
+    ) -> tuple[Any, bytes]:
+        """Blocks. `subject` begins the message of a failure: "it", or "page 3".
+
+        `cpu_s` lowers the pool's cap for this job.
+        """
+        cpu_s = min(cpu_s, self._cpu_s)
         with self._free:
             worker = self._take(file)
             same_file, worker.file = worker.file == (file.reader, file.digest), None
-            job = WorkerJob(file.reader, method, list(arguments), same_file, self._cpu_s)
+            job = WorkerJob(file.reader, method, list(arguments), same_file, cpu_s)
             reply = None
             try:
                 messages.send(worker.connection, job, b"" if same_file else file.data)
                 reply, pixels = messages.receive(worker.connection, Reply)
             except BlockingIOError:
-                raise self._failure(subject, -signal.SIGPROF) from None
+                raise self._failure(subject, -signal.SIGPROF, cpu_s) from None
             except (EOFError, OSError, msgspec.DecodeError):
-                raise self._failure(subject, worker.end()) from None
+                raise self._failure(subject, worker.end(), cpu_s) from None
             finally:
                 if reply and not reply.problem:
                     worker.file = file.reader, file.digest
@@ -119,11 +126,11 @@ class Workers:
         self._all.remove(worker)
         worker.end()
 
-    def _failure(self, subject: str, status: int) -> ChiasmError:
+    def _failure(self, subject: str, status: int, cpu_s: float) -> ChiasmError:
         if self._closed:
             return _closed()
         if status == -signal.SIGPROF:
-            why = f"takes over {self._cpu_s:g} s to read. It is endless, or far too complex."
+            why = f"takes over {cpu_s:g} s to read. It is endless, or far too complex."
         elif status < 0:
             why = (
                 f"crashed its decoder ({signal.strsignal(-status)}). It is damaged, or needs over "

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message import Message as ProtoMessage
 
 from chiasm.core.errors import ChiasmError, Code, invalid
-from chiasm.core.limits import MAX_TEXT_CHARACTERS
+from chiasm.core.limits import MAX_PREDICTION_TOKENS, MAX_TEXT_CHARACTERS
 from chiasm.models.checkpoint import Identity
 from chiasm.observe.origin import REQUEST_ID, Origin
 from chiasm.transport import codec
@@ -188,6 +188,7 @@ def _request(data: bytes) -> Request:
         logprob_token_ids=wanted.logprob_token_ids,
         prompt_logprobs=wanted.prompt_logprobs,
         output_format=_output_format(given),
+        prediction=_prediction(given.prediction),
         sizing=_checked_fields(ImageSize, given).sizing(""),
     )
 
@@ -274,6 +275,12 @@ def _output_format(given: chat_pb2.ChatRequest) -> OutputFormat | None:
     return RegexFormat(given.regex) if given.HasField("regex") else None
 
 
+def _prediction(given: chat_pb2.ChatPrediction) -> str | list[int]:
+    if given.content and given.token_ids:
+        raise invalid("prediction: it needs either content or token_ids.", "prediction")
+    return given.content or given.token_ids[:MAX_PREDICTION_TOKENS]
+
+
 def _json(text: str, param: str) -> Json | None:
     if len(text) > MAX_TEXT_CHARACTERS:
         message = f"{param} has over {MAX_TEXT_CHARACTERS} characters."
@@ -310,4 +317,6 @@ def _usage(usage: Usage) -> chat_pb2.Usage:
         image_tokens=usage.image_tokens,
         reasoning_tokens=usage.reasoning_tokens,
         image_sizes=usage.image_sizes,
+        accepted_prediction_tokens=usage.accepted_prediction_tokens,
+        rejected_prediction_tokens=usage.rejected_prediction_tokens,
     )

@@ -38,7 +38,7 @@ class IgnoredFields:
 
 def _reason(name: str, owner: type[Fields] | None) -> str:
     if owner is None:
-        return "it does not apply to this model, or to the file"
+        return "it does not apply to this model, this server or the file"
     known = [field.alias or key for key, field in owner.model_fields.items()]
     nearest = difflib.get_close_matches(name.rpartition(".")[2], known, n=1)
     return f"it is unknown. Did the client mean {nearest[0]}?" if nearest else "it is unknown"

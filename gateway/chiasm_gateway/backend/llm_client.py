@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import itertools
 import logging
 import time
@@ -59,6 +60,7 @@ class LlmInfo:
     used_blocks: int
     total_blocks: int
     kernel_fallbacks: Mapping[str, str]
+    speculates: bool
 
 
 class ContextLimit(NamedTuple):
@@ -76,14 +78,16 @@ class Caller:
         self.account = account
         # While the generations share their images: the id of the Share on each stream.
         self.shares: dict[_Stream, int] | None = None
+        # A prediction that is still being made when the generations start.
+        self.prediction: asyncio.Future[list[int]] | None = None
 
     @contextlib.contextmanager
-    def sharing_images(self) -> Iterator["Caller"]:
+    def sharing_images(self) -> Iterator[None]:
         """In the block, all generations have the same images, which go to a replica only once."""
         shares: dict[_Stream, int] = {}
         self.shares = shares
         try:
-            yield self
+            yield
         finally:
             for stream, share_id in shares.items():
                 stream.cancel(share_id)
@@ -102,6 +106,7 @@ async def _probe(channel: grpc.aio.Channel) -> LlmInfo:
         info.load.used_blocks,
         info.load.total_blocks,
         dict(info.kernel_fallbacks),
+        info.speculates,
     )
 
 
@@ -126,6 +131,10 @@ class LlmClient:
             ContextLimit(i.max_model_len, i.max_model_len_reason) for _, i in self.replicas.up()
         ]
         return min(known, default=ContextLimit(default_tokens, ""))
+
+    def speculates(self) -> bool:
+        """Whether any replica has a use for a prediction."""
+        return any(info.speculates for _, info in self.replicas.up())
 
     def close(self, error: ChiasmError) -> None:
         """Ends every generation, running or future, with this error."""
@@ -202,6 +211,7 @@ class _Stream:
         self, replica: Replica[LlmInfo], replicas: Replicas[LlmInfo], pacer: Pacer
     ) -> None:
         self.ended = False
+        self._replica = replica
         self._pacer = pacer
         self._call = llm_pb2_grpc.LlmServiceStub(replica.channel).Generate()
         self._inboxes: dict[int, Inbox] = {}
@@ -231,9 +241,14 @@ class _Stream:
         self._inboxes[request_id] = inbox
         self._send(message)
         del message
+        predict = functools.partial(self._predict, request_id)
+        if caller.prediction:
+            caller.prediction.add_done_callback(predict)
         try:
             yield inbox
         finally:
+            if caller.prediction:
+                caller.prediction.remove_done_callback(predict)
             if self._inboxes.pop(request_id, None):
                 self.cancel(request_id)
 
@@ -250,6 +265,13 @@ class _Stream:
             inbox.error = error
             inbox.arrived.set()
         self._inboxes.clear()
+
+    def _predict(self, request_id: int, prediction: "asyncio.Future[list[int]]") -> None:
+        # A replica of an older release would end the stream at an action that it does not know.
+        wanted = request_id in self._inboxes and (info := self._replica.info) and info.speculates
+        if wanted and not prediction.cancelled() and (ids := prediction.result()):
+            predict = llm_pb2.Predict(prediction_ids=ids)
+            self._send(llm_pb2.GenerateRequest(request_id=request_id, predict=predict))
 
     def _share(self, images: Sequence[Image]) -> int:
         message = llm_pb2.GenerateRequest(request_id=next(self._ids), share={})

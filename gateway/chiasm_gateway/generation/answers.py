@@ -9,13 +9,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 import msgspec
 
 from chiasm.core.errors import ChiasmError, Code, prompt_too_long
-from chiasm.core.generation import Generation, Logprobs, Token
+from chiasm.core.generation import Generation, Image, Logprobs, Token
 from chiasm.core.limits import MAX_CHOICES
 from chiasm.models.tokenizer import Tokenizer
 from chiasm_gateway.backend.llm_client import Caller, LlmClient
 from chiasm_gateway.generation.detokenizer import Detokenizer
 from chiasm_gateway.generation.job import Delta, Job, PromptScore
 from chiasm_gateway.generation.reasoning import ReasoningParser
+from chiasm_gateway.generation.text_layers import TextLayers
 from chiasm_gateway.generation.tool_calls import CallParser
 from chiasm_gateway.memory import Account
 from chiasm_gateway.prompting.prompt import Prompt
@@ -30,8 +31,9 @@ _SCORES_AT_ONCE = 256
 class Answers:
     """Generates the answers to jobs."""
 
-    def __init__(self, llm: LlmClient, tokenizer: Tokenizer) -> None:
+    def __init__(self, llm: LlmClient, tokenizer: Tokenizer, text_layers: TextLayers) -> None:
         self._llm = llm
+        self._text_layers = text_layers
         self._tokenizer = tokenizer
         self._closing_ids = tokenizer.encode([THINK_CLOSE + AFTER_THINKING])
 
@@ -50,15 +52,31 @@ class Answers:
     def stream(self, job: Job, deadline: float, account: Account) -> AsyncGenerator[Delta]:
         """Each choice's last delta has a finish reason. Closing the generator cancels them all."""
         self.check_length(job)
-        if len(job.prompts) == job.n == 1:
-            return self._answer(job, 0, Caller(deadline, account))
-        return self._merged(job, deadline, account)
+        caller = Caller(deadline, account)
+        is_single = len(job.prompts) == job.n == 1
+        deltas = self._answer(job, 0, caller) if is_single else self._merged(job, caller)
+        if (pages := self._text_layers.pages_of(job)) and self._llm.speculates():
+            return self._predicting(deltas, pages, job.n, caller)
+        return deltas
 
-    async def _merged(self, job: Job, deadline: float, account: Account) -> AsyncGenerator[Delta]:
+    async def _predicting(
+        self, deltas: AsyncGenerator[Delta], pages: list[Image], choices: int, caller: Caller
+    ) -> AsyncGenerator[Delta]:
+        """Passes the deltas on, while the pages' text is read and sent after the prompt."""
+        reading = self._text_layers.prediction(pages, choices, caller.account)
+        caller.prediction = asyncio.ensure_future(reading)
+        try:
+            async with contextlib.aclosing(deltas):
+                async for delta in deltas:
+                    yield delta
+        finally:
+            caller.prediction.cancel()
+
+    async def _merged(self, job: Job, caller: Caller) -> AsyncGenerator[Delta]:
         deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue(MAX_CHOICES)
         prefilled = [asyncio.Event() for _ in job.prompts]
 
-        async def run(index: int, caller: Caller) -> None:
+        async def run(index: int) -> None:
             number, choice = divmod(index, job.n)
             if choice:  # it can then take the prompt from the prefix cache
                 await prefilled[number].wait()
@@ -72,10 +90,10 @@ class Answers:
                 await deltas.put(error)
 
         with contextlib.ExitStack() as stack:
-            caller = stack.enter_context(Caller(deadline, account).sharing_images())
+            stack.enter_context(caller.sharing_images())
             unfinished = job.n * len(job.prompts)
             for index in range(unfinished):
-                stack.callback(asyncio.ensure_future(run(index, caller)).cancel)
+                stack.callback(asyncio.ensure_future(run(index)).cancel)
             yielded_at = time.monotonic()
             while unfinished:
                 if isinstance(delta := await deltas.get(), Exception):
@@ -157,6 +175,7 @@ def _generation(job: Job, prompt: Prompt, choice: int, limit: int) -> Generation
         cache_points=prompt.cache_points,
         adapter=job.adapter,
         repetition_detection=job.repetition_detection,
+        prediction_ids=job.prediction_ids,
     )
 
 

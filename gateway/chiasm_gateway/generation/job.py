@@ -38,6 +38,7 @@ class Job:
     # Whether the answers have no tokens at all, as for scoring a prompt.
     prompt_only: bool = False
     repetition_detection: RepetitionDetection = field(default_factory=RepetitionDetection)
+    prediction_ids: list[int] = field(default_factory=list)
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     # Whether the text includes its stop string or stop token.
@@ -100,6 +101,7 @@ class Usage:
         self.image_sizes = [size for prompt in job.prompts for size in _image_sizes(prompt)]
         self.completion_tokens = 0
         self.reasoning_tokens = 0
+        self.accepted_prediction_tokens = self.rejected_prediction_tokens = 0
         self.choices = job.n * len(job.prompts)
         self.first_token_at = 0.0
         self._n = job.n
@@ -120,6 +122,9 @@ class Usage:
             self._prefills.setdefault(delta.index // self._n, prefill)
         self.completion_tokens += len(delta.tokens)
         self.reasoning_tokens += delta.reasoning_tokens
+        for token in delta.tokens:
+            self.accepted_prediction_tokens += token.accepted_prediction_tokens
+            self.rejected_prediction_tokens += token.rejected_prediction_tokens
 
 
 def _image_sizes(prompt: Prompt) -> Iterator[dict[str, int]]:

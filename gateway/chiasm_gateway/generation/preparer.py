@@ -9,7 +9,7 @@ import msgspec
 
 from chiasm.core.errors import ChiasmError, Code, invalid, prompt_too_long
 from chiasm.core.generation import RepetitionDetection, Sampling
-from chiasm.core.limits import MAX_CHOICES
+from chiasm.core.limits import MAX_CHOICES, MAX_PREDICTION_TOKENS
 from chiasm.core.media import Kind, Workers
 from chiasm.core.media.limits import MAX_EXCERPTS
 from chiasm.models.media import PlannedFile, Room
@@ -26,14 +26,18 @@ from chiasm_gateway.prompting import syntax
 from chiasm_gateway.prompting.control_tokens import check_unicode
 from chiasm_gateway.prompting.conversation import Conversation
 from chiasm_gateway.prompting.grammars import build_grammar, callable_functions
-from chiasm_gateway.prompting.prompt import TOKENIZING_BYTES_PER_BYTE, Prompt, utf8_length
+from chiasm_gateway.prompting.prompt import (
+    BYTES_PER_ID,
+    BYTES_PER_SENT_ID,
+    TOKENIZING_BYTES_PER_BYTE,
+    Prompt,
+    utf8_length,
+)
 from chiasm_gateway.prompting.rendering import RenderedPrompt, check_length
 
 # Text up to this size is tokenized by the thread that parsed it, in the same workspace.
 _SHORT_TEXT_BYTES = 32 << 10
 _BASE_WORKSPACE_BYTES = _SHORT_TEXT_BYTES * TOKENIZING_BYTES_PER_BYTE
-# A Python int and its place in a list, and its copy in the message to the LLM service.
-_BYTES_PER_ID = 48
 # A page's or a video patch's plan, spans and entries in the reply's usage.
 _BYTES_PER_EXCERPT = 2048
 # What a conversation's objects take at most, for each character of their repr().
@@ -116,7 +120,7 @@ class Preparer:
             elif sum(sizes) <= _SHORT_TEXT_BYTES:
                 return self._finish(draft, account)
             account.charge(4 * sum(sizes))  # Python may store four bytes for each character
-            return draft, TOKENIZING_BYTES_PER_BYTE * max(sizes) + _BYTES_PER_ID * sum(sizes)
+            return draft, TOKENIZING_BYTES_PER_BYTE * max(sizes) + BYTES_PER_ID * sum(sizes)
 
         try:
             begun = await self._memory.run(begin, _BASE_WORKSPACE_BYTES + parsing_bytes)
@@ -158,9 +162,7 @@ class Preparer:
                 message = f"The request has over {MAX_EXCERPTS} pictures, pages and video patches."
                 raise ChiasmError(Code.REQUEST_TOO_LARGE, message, "messages")
         layouts = sum(len(slot.text) for file in draft.planned.values() for slot in file.slots)
-        workspace_bytes += (
-            TOKENIZING_BYTES_PER_BYTE * layouts + _BYTES_PER_ID * draft.planned_rows()
-        )
+        workspace_bytes += TOKENIZING_BYTES_PER_BYTE * layouts + BYTES_PER_ID * draft.planned_rows()
         job = await self._memory.run(lambda: self._finish(draft, account), workspace_bytes)
         if limit and job.prompt_tokens >= limit.tokens:
             # The markers around pages and frames tipped it over. This raises, with what would fit.
@@ -184,6 +186,8 @@ class Preparer:
             job = replace(job, grammar=build_grammar(request.output_format))
             prompts = self._checked_raw(request.input, decoding.n)
         job = self._with_grammar_applied(job, decoding)
+        if request.prediction:
+            job = self._with_prediction(job, request.prediction, len(prompts), account)
         shared_sizing = [*request.sizing, *model.default_sizing]
         settings = [
             FileSettings.of(part, number, shared_sizing, model.image_limits)
@@ -202,7 +206,7 @@ class Preparer:
             )
         files = MediaFiles(self._sources, parts, account)
         id_lists = [p for p in (*prompts, job.sampling.allowed_token_ids) if isinstance(p, list)]
-        account.charge(_BYTES_PER_ID * sum(map(len, id_lists)))
+        account.charge(BYTES_PER_ID * sum(map(len, id_lists)))
         return _Draft(job, prompts, files, settings, keep_tokens, request.add_special_tokens)
 
     def _finish(self, draft: _Draft, account: Account) -> Job:
@@ -225,8 +229,8 @@ class Preparer:
             prompts.append(prompt.truncated(draft.keep_tokens) if draft.keep_tokens else prompt)
             # Each choice's message has its own copy of the ids and of the grammar.
             ids = len(prompts[-1].ids) + len(job.sampling.allowed_token_ids)
-            per_choice_bytes = 8 * ids + 2 * len(job.grammar.source)
-            account.charge(_BYTES_PER_ID * len(prompts[-1].ids) + job.n * per_choice_bytes)
+            per_choice_bytes = BYTES_PER_SENT_ID * ids + 2 * len(job.grammar.source)
+            account.charge(BYTES_PER_ID * len(prompts[-1].ids) + job.n * per_choice_bytes)
         return replace(job, prompts=prompts)
 
     def _job_of(self, request: Request, decoding: Decoding, name: str, tenant: Tenant) -> Job:
@@ -343,6 +347,21 @@ class Preparer:
             stop_token_ids=[*decoding.stop_token_ids, *end_ids],
             hidden_ids=hidden if decoding.skip_special_tokens else frozenset(),
         )
+
+    def _with_prediction(
+        self, job: Job, prediction: str | list[int], prompts: int, account: Account
+    ) -> Job:
+        if isinstance(prediction, str):
+            check_unicode(prediction, "prediction")
+        else:
+            self._check_ids("prediction", prediction)
+        if not self._llm.speculates():
+            return _ignoring(job, ["prediction"])
+        if isinstance(prediction, str):
+            prediction = self._model.encoder.encode_prediction(prediction)
+        ids = prediction[:MAX_PREDICTION_TOKENS]
+        account.charge(len(ids) * (BYTES_PER_ID + prompts * job.n * BYTES_PER_SENT_ID))
+        return replace(job, prediction_ids=ids)
 
     def _checked_raw(self, prompts: Sequence[str | list[int]], n: int) -> Sequence[str | list[int]]:
         if len(prompts) * n > MAX_CHOICES:

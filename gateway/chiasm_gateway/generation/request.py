@@ -145,6 +145,8 @@ class Request:
     # If set, the prompt's tokens are scored too, each with this many alternatives.
     prompt_logprobs: int | None = None
     output_format: OutputFormat | None = None
+    # A guess at the answer, as text or token ids, for speculative decoding.
+    prediction: str | list[int] = ""
     # For every image, after the image's own settings.
     sizing: Sequence[SizeSetting] = ()
     # For raw text: whether the tokenizer's BOS goes before it.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from chiasm.core.errors import context_exceeded, invalid
 from chiasm.core.generation import Image, Span
+from chiasm.core.limits import MAX_PREDICTION_TOKENS
 from chiasm.models import ModelSpec, TilePlan
 from chiasm.models.media import PlannedFile
 from chiasm.models.tokenizer import Tokenizer
@@ -18,6 +19,9 @@ TOKENIZING_BYTES_PER_BYTE = 256
 # context is unlikely to fit, and is counted in small slices before it is tokenized whole.
 _PLAUSIBLE_BYTES_PER_TOKEN = 8
 _SLICE_CHARACTERS = 8192
+PREDICTION_WORKSPACE_BYTES = 4 * _SLICE_CHARACTERS * TOKENIZING_BYTES_PER_BYTE
+# A Python int and its place in a list, and an id in one choice's message to the LLM service.
+BYTES_PER_ID, BYTES_PER_SENT_ID = 48, 8
 # The most tokens that cutting the text in one place is taken to add.
 _TOKENS_PER_CUT = 64
 # A generation prompt is shorter than this, so the last message ends within it.
@@ -105,6 +109,19 @@ class PromptEncoder:
         """For text without a template, in which the client writes the control tokens itself."""
         ids, prefix = self._controls.encode(text), self._tokenizer.prefix if add_prefix else []
         return ids if ids[: len(prefix)] == prefix else prefix + ids
+
+    def encode_prediction(self, text: str) -> list[int]:
+        """As much of the text as a prediction may hold. Slices of it take little memory."""
+        ids: list[int] = []
+        start = 0
+        while start < len(text) and len(ids) < MAX_PREDICTION_TOKENS:
+            stop = start + _SLICE_CHARACTERS
+            # A token most often begins at a space.
+            if stop < len(text) and (space := text.rfind(" ", stop - 256, stop)) > 0:
+                stop = space
+            ids += self._controls.encode(text[start:stop])
+            start = stop
+        return [token for token in ids[:MAX_PREDICTION_TOKENS] if token < self._spec.decoder.vocab]
 
     def refuse_if_too_long(self, text: str, limit: int, reason: str) -> None:
         """Finds out in little memory, and after about `limit` tokens, that a text cannot fit."""

@@ -307,6 +307,16 @@ def test_a_file_of_format_1_is_resumed(fake, tmp_path, out):
     }
 
 
+def test_a_line_may_have_a_prediction_but_a_column_of_that_name_is_none(fake, tmp_path):
+    guess = {"type": "content", "content": "Hello"}
+    for number, (given, sent) in enumerate([(guess, guess), ("cat", None)]):
+        (source := tmp_path / "in.jsonl").write_text(
+            json.dumps({"prompt": "Hi", "prediction": given})
+        )
+        run(fake.url, source, tmp_path / f"{number}.jsonl")
+        assert fake.state()["body"].get("prediction") == sent
+
+
 def test_mistakes_are_named_at_once(fake, tmp_path, out):
     source, _ = numbered(tmp_path, 1)
     assert "Cannot reach" in batch(f"http://127.0.0.1:{free_port()}", source, out, status=1)

@@ -63,6 +63,10 @@ def parsed(line):
         ("M --nnodes 2 --master-addr a", {"nnodes": 2, "dist_addr": "a:29501"}, []),
         ("M -O3 -cc.mode=1 --hf-token", {}, ["--optimization-level", "--compilation-config"]),
         ("--api-key a b --model M", {"api_keys": "a,b"}, []),
+        ("M -sc.method ngram -sc.num_speculative_tokens 4", {"max_draft_tokens": 4}, []),
+        ("M --speculative-model [ngram] --num-speculative-tokens 99", {}, []),
+        ("M -sc.method eagle3 -sc.num_speculative_tokens 3", {}, ["--speculative-config"]),
+        ("M --spec-model org/model_mtp", {}, ["--spec-model"]),
         ("--api-key a M", {"api_keys": "a"}, []),
         (
             """M --rope-scaling '{"factor": 4}' --hf-overrides '{"a": 1}'""",
@@ -95,8 +99,10 @@ def test_a_flag_is_mapped_or_ignored(line, options, warned):
                 "session_len": 262144,
                 "reasoning_parser": "qwen3",
                 "limit_mm_per_prompt": '{"image": 0, "video": 0}',
+                "draft_sources": "prediction,grammar,ngram,mtp",
+                "max_draft_tokens": 2,
             },
-            3,
+            2,
         ),
         (
             "--mm-encoder-tp-mode data --enable-expert-parallel --async-scheduling "

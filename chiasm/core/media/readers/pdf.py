@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 
 import pypdfium2
 from PIL import Image
@@ -14,6 +15,10 @@ _PROBLEMS = {
     pypdfium2.raw.FPDF_ERR_SECURITY: "is encrypted by an unknown scheme. Save a copy without it.",
 }
 _XFA = "is a dynamic XFA form, which only Adobe's viewers can show. Print it to a PDF there."
+# What PDFium puts in place of a hyphen and the line break after it.
+_HYPHENATION = re.compile("[\x02\ufffe]")
+# A line of at least this share of the page's longest was probably broken by the margin.
+_FULL_LINE = 0.7
 
 
 class Reader(PageReader):
@@ -49,3 +54,17 @@ class Reader(PageReader):
         with contextlib.closing(self._pdf[page - 1]) as loaded:
             picture: Image.Image = loaded.render(scale, rev_byteorder=True).to_pil()
         return picture
+
+    def text(self, page: int, most_characters: int) -> str:
+        """The start of the page's text layer, in paragraphs."""
+        with contextlib.closing(self._pdf[page - 1]) as loaded:
+            layer = loaded.get_textpage()
+            text = layer.get_text_range(0, min(layer.count_chars(), most_characters))
+        return _unwrapped([line.strip() for line in _HYPHENATION.sub("", text).splitlines()])
+
+
+def _unwrapped(lines: list[str]) -> str:
+    """Joins the lines of each paragraph, as models do when they read a page out."""
+    longest = max(map(len, lines), default=0)
+    ends = (" " if len(line) >= _FULL_LINE * longest else "\n" for line in lines)
+    return "".join(line + end for line, end in zip(lines, ends, strict=True)).strip()

@@ -36,7 +36,11 @@ def _completion(prefix: str, kind: str, choice: Json, prompt_tokens: int, detail
             "completion_tokens": 4,
             "total_tokens": prompt_tokens + 4,
             "prompt_tokens_details": {"cached_tokens": 0, **details},
-            "completion_tokens_details": {"reasoning_tokens": 0},
+            "completion_tokens_details": {
+                "reasoning_tokens": 0,
+                "accepted_prediction_tokens": 0,
+                "rejected_prediction_tokens": 0,
+            },
         },
     }
 

@@ -50,6 +50,7 @@ class ChatCompletions(CompletionDialect):
             logprob_token_ids=body.logprob_token_ids,
             prompt_logprobs=body.prompt_logprobs,
             output_format=body.output_format(),
+            prediction=body.prediction.guess() if body.prediction else "",
             sizing=body.request_sizing(),
             unknown_fields=body.unknown_fields(),
         )

@@ -67,6 +67,7 @@ class TextCompletions(CompletionDialect):
             logprob_token_ids=body.logprob_token_ids,
             prompt_logprobs=max((count for count in scored if count is not None), default=None),
             output_format=body.output_format(),
+            prediction=body.prediction.guess() if body.prediction else "",
             add_special_tokens=body.add_special_tokens,
             unknown_fields=body.unknown_fields(),
         )

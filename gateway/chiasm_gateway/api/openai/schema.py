@@ -21,6 +21,7 @@ from chiasm_gateway.validation import (
     Json,
     checked,
     json_object,
+    text_or,
     without_nulls,
 )
 
@@ -94,6 +95,32 @@ class StreamOptions(FrozenFields):
     include_usage: bool = False
 
 
+class TextPart(Fields):
+    """A piece of a prediction."""
+
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Fields):
+    """A guess at the answer. Where it is right, the answer comes sooner."""
+
+    type: Literal["content"]
+    content: Annotated[str | list[TextPart], text_or(list[TextPart])] | None = None
+    token_ids: list[int] | None = Field(default=None, description="In place of content.")
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        if (self.content is None) == (self.token_ids is None):
+            raise ValueError("it needs either content or token_ids")
+        return self
+
+    def guess(self) -> str | list[int]:
+        if isinstance(self.content, list):
+            return "".join(part.text for part in self.content)
+        return self.content or self.token_ids or ""
+
+
 class CompletionRequest(Decoding, Scoring):
     """What chat and text completions share."""
 
@@ -101,6 +128,7 @@ class CompletionRequest(Decoding, Scoring):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    prediction: Prediction | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Any = Field(default=None, description="As structured_outputs.json.")
