@@ -14,10 +14,10 @@ from chiasm_encoder.runner import Rows
 # One small tile, for every family.
 _LIMITS = ImageLimits(max_tiles=1, min_pixels=1, max_pixels=128 * 128)
 # The median relative change of a feature row that rounding in another batch cannot explain.
-_TOLERANCE = {"float32": 0.005, "float16": 0.03, "bfloat16": 0.2}
+_TOLERANCE = {"float32": 0.005, "float16": 0.03, "bfloat16": 0.2, "fp8": 0.5}
 
 
-async def watch_for_drift(encoder: Encoder, dtype: str, interval_s: float) -> None:
+async def watch_for_drift(encoder: Encoder, precision: str, interval_s: float) -> None:
     """Raises when two runs in a row differ from the first: decoding, resizing and the tower."""
     source = await encoder.open(_picture(), _LIMITS)
     try:
@@ -30,7 +30,7 @@ async def watch_for_drift(encoder: Encoder, dtype: str, interval_s: float) -> No
             change = _change(baseline, await encoder.encode_afresh(source))
         except ChiasmError as error:
             return str(error).rstrip(".")
-        return f"they moved by {change:.0%}" if change > _TOLERANCE[dtype] else None
+        return f"they moved by {change:.0%}" if change > _TOLERANCE[precision] else None
 
     while True:
         await asyncio.sleep(interval_s)

@@ -32,8 +32,8 @@ _DOWNLOAD_BYTES = 16 << 20
 class Launched:
     """A batch that the device may still be computing."""
 
-    # Each tile's number of feature rows.
-    rows: list[int]
+    # For each tile, the memory that will keep its feature rows.
+    results: list[Tensor]
     # On the device, in the tower's dtype.
     features: Tensor
     # On the host, and complete at `event`.
@@ -59,17 +59,22 @@ class TowerRunner:
 
     If `bucketed`, as on a GPU, a batch is padded to one of the tower's buckets, and with `graphs`
     each bucket replays a CUDA graph. Otherwise a batch is one tile: a CPU gains nothing from more.
+
+    With `batch_invariant` a batch is one tile too. Every shape, and so every kernel's order of
+    sums, then follows from that tile alone.
     """
 
     # A tile of more feature rows is for `run_in_steps`, not for a batch.
     large_rows = CHUNK_ROWS
 
-    def __init__(self, tower: VisionTower, *, bucketed: bool, graphs: bool) -> None:
+    def __init__(
+        self, tower: VisionTower, *, bucketed: bool, graphs: bool, batch_invariant: bool = False
+    ) -> None:
         self.tower = tower
         self._buckets = tower.buckets if bucketed else ()
         # The budget of a batch. A batch of one tile may exceed its rows.
         self.batch_rows = tower.buckets[-1]
-        self.batch_tiles = MAX_TILES_IN_BATCH if bucketed else 1
+        self.batch_tiles = MAX_TILES_IN_BATCH if bucketed and not batch_invariant else 1
         # Grows with each step of the tower; the watchdog reads it.
         self.progress = 0
         self._on_gpu = tower.device.type == "cuda"
@@ -106,23 +111,26 @@ class TowerRunner:
         else:
             features, peaks = (output[:total] for output in self._forward(inputs))
         (on_host, peaks), event = self._copier.download([features.to(self._host_dtype), peaks])
-        return Launched(rows, features, on_host, peaks, event)
+        # Pinning new memory takes milliseconds, so the cache must not keep `on_host`. The zeros
+        # fault in the pages of its copies while the GPU works, which takes longer than copying.
+        results = [torch.zeros(n, features.shape[1], dtype=self._host_dtype) for n in rows]
+        return Launched(results, features, on_host, peaks, event)
 
+    @torch.inference_mode()
     def collect(self, launched: Launched) -> Iterator[TileResult]:
         """Waits for the batch, and yields each tile's result."""
         if launched.event is not None:
             launched.event.synchronize()
         self.progress += 1
-        features, peaks, first = launched.on_host.numpy(), launched.peaks.numpy(), 0
-        for count in launched.rows:
-            rows, first = slice(first, first + count), first + count
+        peaks, first = launched.peaks.numpy(), 0
+        for result in launched.results:
+            rows, first = slice(first, first + len(result)), first + len(result)
             if fault := self._fault(peaks[rows]):
                 yield fault
             elif peaks[rows, 1].max() > _FLOAT16_MAX:
                 yield launched.features[rows].float().cpu().numpy()
             else:
-                # Pinning new memory takes milliseconds, so the cache must not keep this buffer.
-                yield features[rows].copy()
+                yield result.copy_(launched.on_host[rows]).numpy()
 
     def run_in_steps(self, tile: Tensor, adapter: int = 0) -> Generator[None, None, TileResult]:
         """Encodes one large tile, pausing after each step so that batches can run in between.

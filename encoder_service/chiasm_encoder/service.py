@@ -79,7 +79,8 @@ async def serve(
         _publish(encoder, fallbacks, observer.metrics)
         heap.freeze()
         working = asyncio.gather(
-            encoder.batcher.run(), watch_for_drift(encoder, dtype, compute.canary_interval)
+            encoder.batcher.run(),
+            watch_for_drift(encoder, own.encoder_quantization or dtype, compute.canary_interval),
         )
         await server.accept()
         log.info(
@@ -123,16 +124,18 @@ def load(
     dtype_name = str(dtype).removeprefix("torch.")
     log.info("loading the vision tower on %s in %s", device, dtype_name)
     kernels = select_tower_kernels(vision, device, dtype)
-    on_gpu = device.type == "cuda"
+    on_gpu, fp8 = device.type == "cuda", own.encoder_quantization == "fp8"
     try:
         weights = Weights(checkpoint, spec, device, dtype)
         lora = AdapterWeights(adapters, spec, device, dtype)
-        tower = load_tower(vision, spec.decoder.hidden, weights, kernels, lora)
+        tower = load_tower(vision, spec.decoder.hidden, weights, kernels, lora, fp8=fp8)
         separators = [_separators(tower, number) for number in range(1 + len(adapters))]
         if compute.require_kernels:
             require_kernels(kernels.fallbacks)
         graphs = kernels.capturable and not compute.eager_mode
-        runner = TowerRunner(tower, bucketed=on_gpu, graphs=graphs)
+        runner = TowerRunner(
+            tower, bucketed=on_gpu, graphs=graphs, batch_invariant=compute.batch_invariant
+        )
         if on_gpu and (workspace := workspace_bytes(spec, dtype.itemsize)):
             _reserve(workspace, device)
     except torch.OutOfMemoryError:

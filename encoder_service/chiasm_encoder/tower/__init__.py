@@ -20,8 +20,10 @@ def load_tower(
     weights: Weights,
     kernels: Kernels,
     adapters: AdapterWeights | None = None,
+    *,
+    fp8: bool = False,
 ) -> VisionTower:
     """`columns` is the decoder's hidden size."""
     kind = NativeTower if spec.tile_px is None else TiledTower
     selection = AdapterSelection(torch.zeros(1, dtype=torch.int32, device=weights.device))
-    return kind(TowerReader(spec, weights, kernels, adapters, selection), columns)
+    return kind(TowerReader(spec, weights, kernels, adapters, selection, fp8), columns)

@@ -13,6 +13,7 @@ from chiasm.models import VisionSpec
 from chiasm_encoder.tower.selection import select_norm
 from chiasm_kernels import AdapterSelection, Kernels, Linear, make_linear
 from chiasm_kernels.probes import Operation
+from chiasm_kernels.quantized import Fp8Weight
 
 # Tensor cores need a matrix's rows aligned, which Qwen2.5-VL's MLP of 3420 is not.
 _ALIGNMENT = 8
@@ -105,6 +106,9 @@ class TowerReader:
     kernels: Kernels
     adapters: AdapterWeights | None
     selection: AdapterSelection
+    # Whether the layers' matrices are rounded to FP8. The embedding's and the projector's never
+    # are.
+    fp8: bool = False
     index: int = 0
 
     def at(self, index: int) -> "TowerReader":
@@ -159,9 +163,10 @@ class TowerReader:
     def projector(self, name: str, norm_eps: float) -> Projector:
         """Of the roles NAME_norm, NAME_in and NAME_out. A GELU lies between two linear layers."""
         norm = self.optional_norm(f"{name}_norm", norm_eps, center=True)
+        linear = replace(self, fp8=False)._linear
         if f"{name}_out" not in self.spec.tensors:
-            return Projector(norm, [self._linear(f"{name}_in")], self.weights.dtype)
-        linears = [self._linear(f"{name}_in", activation="gelu"), self._linear(f"{name}_out")]
+            return Projector(norm, [linear(f"{name}_in")], self.weights.dtype)
+        linears = [linear(f"{name}_in", activation="gelu"), linear(f"{name}_out")]
         return Projector(norm, linears, self.weights.dtype)
 
     def _mlp(self) -> tuple[Linear, Linear]:
@@ -191,6 +196,7 @@ class TowerReader:
             ]
         stacked = self.adapters.stack(outputs, range(weight.shape[1])) if self.adapters else None
         bias = torch.cat(biases) if biases else None
+        matrix = Fp8Weight.quantize(weight) if self.fp8 else weight
         return make_linear(
-            self.kernels, weight, bias, lora=self.selection.bind(stacked), **settings
+            self.kernels, matrix, bias, lora=self.selection.bind(stacked), **settings
         )
