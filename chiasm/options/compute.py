@@ -41,3 +41,7 @@ class ComputeOptions:
             "Compute", "Seconds between checks that results have not drifted.", callback=positive
         ),
     ] = 60.0
+    batch_invariant: Annotated[
+        bool,
+        option("Compute", "Give a request the same answer bit for bit, whatever else runs."),
+    ] = False

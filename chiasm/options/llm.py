@@ -23,6 +23,11 @@ def _check_sources(text: str) -> str:
     return text
 
 
+class KvCacheDType(StrEnum):
+    AUTO = "auto"
+    FP8 = "fp8"
+
+
 @dataclass(frozen=True)
 class LlmOptions:
     tp: Annotated[int, option("LLM", "Tensor-parallel ranks.", min=1)] = 1
@@ -85,3 +90,11 @@ class LlmOptions:
 
     def drafts_from(self, source: str) -> bool:
         return self.speculation and source in self.draft_sources.split(",")
+
+    kv_cache_dtype: Annotated[
+        KvCacheDType, option("LLM", "auto is --dtype. fp8 holds twice the tokens, less exactly.")
+    ] = KvCacheDType.AUTO
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.kv_cache_dtype == KvCacheDType.FP8

@@ -36,9 +36,13 @@ class RecurrentState:
 CacheSpec = PagedKv | RecurrentState
 
 
-def cache_specs(spec: DecoderSpec, shard: Shard, itemsize: int) -> list[CacheSpec]:
-    """One for each layer."""
-    specs: list[CacheSpec] = [PagedKv(len(shard.kv_heads), spec.head_size, itemsize)] * spec.layers
+def cache_specs(
+    spec: DecoderSpec, shard: Shard, itemsize: int, *, fp8: bool = False
+) -> list[CacheSpec]:
+    """One for each layer. `fp8` is for keys and values: a recurrent state stays fp32."""
+    specs: list[CacheSpec] = [
+        PagedKv(len(shard.kv_heads), spec.head_size, 1 if fp8 else itemsize)
+    ] * spec.layers
     if delta := spec.deltanet:
         inputs = (delta.conv_width - 1) * (2 * delta.key_size + delta.value_size)
         size = 4 * delta.key_size * delta.value_size + inputs * itemsize

@@ -75,12 +75,15 @@ def plan_memory(
     encoders_beside: Sequence[int] = (),
     itemsize: int = 2,
     fp8: bool = False,
+    fp8_cache: bool = False,
     adapter_bytes: int = 0,
     cache_share: float = 0.8,
     block_tokens: int = 64,
+    even: bool = False,
 ) -> MemoryPlan:
     """`free_bytes` has an entry for each rank, and `encoders_beside` a rank for each encoder that
-    is yet to load on that rank's GPU. While the cache is short, the fullest GPU gives up MLP.
+    is yet to load on that rank's GPU. While the cache is short, the fullest GPU gives up MLP,
+    unless the split is to be `even`.
 
     Each rank counts all `adapter_bytes`, though of each pair of factors it holds only one whole.
     """
@@ -94,15 +97,14 @@ def plan_memory(
             encoders_beside.count(rank) * encoder,
         )
         spare = free_bytes[rank] - sum(taken)
-        return GpuPlan(
-            shard, *taken, spare, CacheLayout(cache_specs(decoder, shard, itemsize), block_tokens)
-        )
+        specs = cache_specs(decoder, shard, itemsize, fp8=fp8_cache)
+        return GpuPlan(shard, *taken, spare, CacheLayout(specs, block_tokens))
 
     def room(gpus: list[GpuPlan]) -> list[float]:
         return [gpu.room_tokens for gpu in gpus]
 
     gpus = [gpu(*item) for item in enumerate(split_decoder(decoder, len(free_bytes)))]
-    while cache_share * min(tokens := room(gpus)) < _ENOUGH_TOKENS:
+    while not even and cache_share * min(tokens := room(gpus)) < _ENOUGH_TOKENS:
         fullest, emptiest = tokens.index(min(tokens)), tokens.index(max(tokens))
         shards = shift_mlp([gpu.shard for gpu in gpus], fullest, emptiest)
         shifted = [gpu(*item) for item in enumerate(shards)]

@@ -53,11 +53,13 @@ class AttentionTables:
     has_runs: bool = False
 
     def to(self, device: torch.device) -> AttentionMetadata:
-        blocks, *tables = (
-            torch.tensor(values, dtype=torch.int32, device=device)
-            for values in (self.blocks, self.decodes, self.splits, self.query_blocks)
+        def table(values: Sequence[int]) -> torch.Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=device)
+
+        decodes, splits, query_blocks = (
+            table(values).view(-1, 4) for values in (self.decodes, self.splits, self.query_blocks)
         )
-        return AttentionMetadata(blocks, *(table.view(-1, 4) for table in tables), self.has_runs)
+        return AttentionMetadata(table(self.blocks), decodes, splits, query_blocks, self.has_runs)
 
 
 def decode_wave(device: torch.device, kv_heads: int, head_size: int) -> int:
@@ -87,7 +89,8 @@ def plan_attention(
     tables = AttentionTables()
     # (the first token's length, tokens, table)
     runs: list[tuple[int, int, int]] = []
-    query_blocks, row = [], 0
+    query_blocks: list[tuple[int, int, int, int]] = []
+    row = 0
     for start, count, blocks, decoding in sequences:
         table, stop = len(tables.blocks), start + count
         tables.blocks.extend(blocks[: -(-stop // BLOCK_TOKENS)])

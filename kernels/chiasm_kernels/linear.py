@@ -10,7 +10,7 @@ from torch import Tensor
 from chiasm_kernels import reference
 from chiasm_kernels.experts import ExpertWeights
 from chiasm_kernels.lora import Lora, LoraWeights
-from chiasm_kernels.probes import Operation, Probes, random_normal
+from chiasm_kernels.probes import Operation, Probes
 from chiasm_kernels.quantized import Fp8Weight, Weight, tensors_of
 from chiasm_kernels.selection import Kernels
 
@@ -47,8 +47,10 @@ def make_linear(
         return lambda x: reference.activate(linear(x), activation)
     if not _rounds_inputs(kernels, weight):
         return _bind(kernels, "quantized_linear", weight, bias=bias, gated=gated)
-    small = _bind(kernels, "quantized_linear", weight, _ONE_TOKEN, bias=bias, gated=gated)
     large = _bind(kernels, "w8a8_linear", weight, _MANY_TOKENS, bias=bias, gated=gated)
+    if kernels.invariant:
+        return large
+    small = _bind(kernels, "quantized_linear", weight, _ONE_TOKEN, bias=bias, gated=gated)
     return lambda x: small(x) if len(x) == 1 else large(x)
 
 
@@ -74,6 +76,8 @@ def make_gated_mlp(kernels: Kernels, gate_up: Weight, down: Weight) -> Linear:
     # cuBLAS cannot gate its result, so the pass that rounds it for the next product does.
     ungated = _bind(kernels, "w8a8_linear", gate_up, _MANY_TOKENS)
     gating = _bind(kernels, "w8a8_linear", down, _MANY_TOKENS, gated_input=True)
+    if kernels.invariant:
+        return lambda x: gating(ungated(x))
     return lambda x: second(first(x)) if len(x) == 1 else gating(ungated(x))
 
 
@@ -110,12 +114,4 @@ def _bind(
     batches: tuple[int, ...] = _PROBE_TOKENS,
     **more: Any,
 ) -> Linear:
-    def probe(operation: Operation, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-        width = weight.shape[1] * (2 if more.get("gated_input") else 1)
-        return [
-            operation(random_normal(0, (n, width), device, dtype), weight, **more) for n in batches
-        ]
-
-    settings = [(key, isinstance(value, Tensor) or value) for key, value in more.items()]
-    variant = (*(tensor.shape for tensor in tensors_of(weight)), *settings)
-    return partial(kernels.for_weights(name, variant, probe), weight=weight, **more)
+    return partial(kernels.for_product(name, weight, batches, more), weight=weight, **more)

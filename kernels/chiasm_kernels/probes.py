@@ -255,6 +255,9 @@ class Probes:
         settings_tensor = torch.tensor([*settings, settings[1]], device=self.device)
         return [operation(logits, settings_tensor, self._ints(*range(-6, 6)).view(6, 2))]
 
+    def logsumexp(self, operation: Operation) -> list[Tensor]:
+        return [operation((4 * self._normal(0, 3, self.vocab + 3).float())[:, : self.vocab])]
+
     def resize(self, operation: Operation) -> list[Tensor]:
         image = (128 + 60 * self._normal(0, 37, 90, 3)).clamp(0, 255).to(torch.uint8)
         return [operation(image, 28, 56, self.resize_filter)]

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from chiasm_kernels import cpu_ops, gpus, reference
-from chiasm_kernels.probes import Operation, Probes, disagreement
+from chiasm_kernels.probes import Operation, Probes, disagreement, random_normal
+from chiasm_kernels.quantized import Weight, tensors_of
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +35,15 @@ WeightProbe = Callable[[Operation, torch.device, torch.dtype], list[Tensor]]
 class Kernels:
     """The implementation of each operation: its reference, until `select_kernels` replaces it."""
 
+    # Whether a row's result is the same bit for bit in any batch.
+    invariant = False
+
     def __init__(self, probes: Probes | None = None) -> None:
         self.add_norm = reference.add_norm
         self.decode_attention = reference.decode_attention
         self.deltanet: Operation = reference.deltanet
         self.embed = reference.embed
+        self.logsumexp = reference.logsumexp
         self.prefill_attention = reference.prefill_attention
         self.resize = reference.resize
         self.rope_and_store = reference.rope_and_store
@@ -68,23 +74,30 @@ class Kernels:
     def for_weights(self, name: str, variant: Hashable, probe: WeightProbe) -> Operation:
         """The operation for one layer. Each `variant` is probed once, on real weights."""
         if self._probes is None or self._probes.device.type != "cuda":
-            return self._on_cpu.get(name) or _reference(name)
+            return self._on_cpu.get(name) or reference_op(name)
         if (name, variant) not in self._checked:
             device, dtype, find = (
                 self._probes.device,
                 self._probes.dtype,
                 partial(_triton_kernel, name),
             )
-            problem = _check(name, lambda operation: probe(operation, device, dtype), dtype, find)
+            problem = check(name, lambda operation: probe(operation, device, dtype), dtype, find)
             self._checked[name, variant] = self._verdict(name, problem)
         return self._checked[name, variant]
+
+    def for_product(
+        self, name: str, weight: Weight, batches: tuple[int, ...], settings: dict[str, Any]
+    ) -> Operation:
+        """The same for an operation on (x, weight, **settings), probed with these many rows."""
+        variant, _, probe = product_probe(weight, batches, settings)
+        return self.for_weights(name, variant, probe)
 
     def _verdict(self, name: str, problem: str | None) -> Operation:
         if problem is None:
             return _triton_kernel(name)
         log.warning("kernel %s falls back to slower PyTorch code: %s", name, problem)
         self.fallbacks[name] = problem
-        return _reference(name)
+        return reference_op(name)
 
 
 def select_kernels(names: Sequence[str], probes: Probes) -> Kernels:
@@ -106,9 +119,23 @@ def select_kernels(names: Sequence[str], probes: Probes) -> Kernels:
     return kernels
 
 
+def product_probe(
+    weight: Weight, batches: tuple[int, ...], settings: dict[str, Any]
+) -> tuple[Hashable, int, WeightProbe]:
+    """A linear layer's variant, the width of its input, and its probe."""
+    width = weight.shape[1] * (2 if settings.get("gated_input") else 1)
+
+    def probe(operation: Operation, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        inputs = (random_normal(0, (rows, width), device, dtype) for rows in batches)
+        return [operation(x, weight, **settings) for x in inputs]
+
+    flags = [(key, isinstance(value, Tensor) or value) for key, value in settings.items()]
+    return (*(tensor.shape for tensor in tensors_of(weight)), *flags), width, probe
+
+
 def check_kernel(name: str, probes: Probes) -> str | None:
     """Why the Triton kernel for this operation cannot be used, if it cannot."""
-    return _check(name, getattr(probes, name), probes.dtype, partial(_triton_kernel, name))
+    return check(name, getattr(probes, name), probes.dtype, partial(_triton_kernel, name))
 
 
 def check_cpu_op(name: str, probes: Probes) -> str | None:
@@ -116,7 +143,7 @@ def check_cpu_op(name: str, probes: Probes) -> str | None:
     operation = getattr(cpu_ops, name)
     if name in _PREPACKED:
         operation = partial(_prepacking, operation)
-    return _check(name, getattr(probes, name), probes.dtype, lambda: operation)
+    return check(name, getattr(probes, name), probes.dtype, lambda: operation)
 
 
 def _works_on_cpu(name: str, probes: Probes) -> bool:
@@ -126,7 +153,7 @@ def _works_on_cpu(name: str, probes: Probes) -> bool:
     return not problem
 
 
-def _reference(name: str) -> Operation:
+def reference_op(name: str) -> Operation:
     operation: Operation = getattr(reference, name)
     return operation
 
@@ -142,12 +169,13 @@ def _prepacking(operation: Operation, x: Tensor, weight: Tensor, *rest: object) 
     return operation(x, cpu_ops.prepack(weight), *rest)
 
 
-def _check(
+def check(
     name: str,
     probe: Callable[[Operation], list[Tensor]],
     dtype: torch.dtype,
     find: Callable[[], Operation],
 ) -> str | None:
+    """Why the operation that `find` returns cannot stand in for the reference op, if it cannot."""
     try:
         actual = probe(find())
     except torch.OutOfMemoryError:
@@ -155,7 +183,7 @@ def _check(
     except Exception as error:  # no Triton, no C compiler, too little shared memory, ...
         lines = str(error).strip().splitlines() or [""]
         return f"{type(error).__name__}: {lines[-1]}"
-    expected = probe(_reference(name))
+    expected = probe(reference_op(name))
     if name in _WITH_WEIGHTS and not all(result.isfinite().all() for result in expected):
         return None  # the weights are at fault, which the model's self-test reports
     difference = disagreement(actual, expected, dtype)

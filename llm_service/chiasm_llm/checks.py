@@ -108,6 +108,8 @@ def fit(
         encoders_beside=[ranks.index(tower)] if tower in ranks else [],
         itemsize=itemsize,
         fp8=llm.quantization is not None,
+        fp8_cache=llm.fp8_cache,
+        even=compute.batch_invariant,
         adapter_bytes=weights.size_bytes(tower=False),
         cache_share=llm.cache_max_entry_count,
     )

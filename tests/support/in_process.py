@@ -162,10 +162,14 @@ def _await_ready(info, task):
 
 
 @contextlib.contextmanager
-def services_in_process(model, *, overlap=True, dtype="float32", lora_modules=None, **llm_options):
+def services_in_process(
+    model, *, overlap=True, dtype="float32", lora_modules=None, batch_invariant=False, **llm_options
+):
     """Yields clients of the LLM service and its encoder, without a gateway."""
     common, own = CommonOptions(drain_timeout=0, lora_modules=lora_modules), EncoderOptions()
-    compute = ComputeOptions(device="cpu", dtype=DType(dtype), canary_interval=1e5)
+    compute = ComputeOptions(
+        device="cpu", dtype=DType(dtype), canary_interval=1e5, batch_invariant=batch_invariant
+    )
     llm = LlmOptions(**{"kv_cache_tokens": 8192, "max_batch_size": 16} | llm_options)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())

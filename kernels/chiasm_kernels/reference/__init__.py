@@ -11,7 +11,7 @@ from chiasm_kernels.reference.attention import (
 from chiasm_kernels.reference.delta_net import deltanet
 from chiasm_kernels.reference.lora import add_lora
 from chiasm_kernels.reference.mixture import experts
-from chiasm_kernels.reference.pointwise import add_norm, embed, sigmoid_mul, silu_mul
+from chiasm_kernels.reference.pointwise import add_norm, embed, logsumexp, sigmoid_mul, silu_mul
 from chiasm_kernels.reference.products import (
     activate,
     activated_linear,
@@ -37,6 +37,7 @@ __all__ = [
     "gated_linear",
     "linear",
     "logits",
+    "logsumexp",
     "prefill_attention",
     "quantized_linear",
     "resize",

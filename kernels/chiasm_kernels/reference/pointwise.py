@@ -51,3 +51,8 @@ def silu_mul(gate_up: Tensor) -> Tensor:
 
 def sigmoid_mul(x: Tensor, gate: Tensor) -> Tensor:
     return (x.float() * gate.float().sigmoid()).to(x.dtype)
+
+
+def logsumexp(logits: Tensor) -> Tensor:
+    """[n, 1]: what turns each row of fp32 logits into log-probabilities when it is subtracted."""
+    return logits.logsumexp(1, keepdim=True)

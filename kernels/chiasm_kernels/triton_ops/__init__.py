@@ -9,7 +9,7 @@ from chiasm_kernels.triton_ops.fp8 import w8a8_linear
 from chiasm_kernels.triton_ops.lora import add_lora
 from chiasm_kernels.triton_ops.matvec import activated_linear, gated_linear, linear, logits
 from chiasm_kernels.triton_ops.mixture import experts
-from chiasm_kernels.triton_ops.pointwise import add_norm, embed, sigmoid_mul, silu_mul
+from chiasm_kernels.triton_ops.pointwise import add_norm, embed, logsumexp, sigmoid_mul, silu_mul
 from chiasm_kernels.triton_ops.resample import resize
 from chiasm_kernels.triton_ops.rope import rope_and_store, rotate_heads
 from chiasm_kernels.triton_ops.sampling import sample
@@ -27,6 +27,7 @@ __all__ = [
     "gated_linear",
     "linear",
     "logits",
+    "logsumexp",
     "prefill_attention",
     "quantized_linear",
     "resize",

@@ -67,10 +67,15 @@ def _cublas_has_groups(device: torch.device) -> bool:
 
 
 def _grouped_linear(
-    x: Tensor, weight: Fp8Weight, bias: Tensor | None, gated: bool, gated_input: bool
+    x: Tensor,
+    weight: Fp8Weight,
+    bias: Tensor | None,
+    gated: bool,
+    gated_input: bool,
+    invariant: bool,
 ) -> Tensor:
     (tokens, _), (_, width), groups = x.shape, weight.shape, weight.scales.shape[1]
-    by_cublas = _cublas_has_groups(x.device) and width % GROUP == 0
+    by_cublas = _cublas_has_groups(x.device) and width % GROUP == 0 and not invariant
     rows = tokens + -tokens % 4 if by_cublas else tokens  # it takes rows in fours
     rounded = x.new_empty(rows, width, dtype=weight.values.dtype)
     scales = x.new_empty(groups, rows, dtype=torch.float32)
@@ -78,7 +83,9 @@ def _grouped_linear(
         rounded, scales, x, rows, width, GROUP, 16, gated_input, FP8_MAX, **pdl_arguments(x.device)
     )
     if not by_cublas:
-        return matmul(rounded, weight, bias, gated=gated, x_scales=scales, dtype=x.dtype)
+        return matmul(
+            rounded, weight, bias, gated=gated, x_scales=scales, dtype=x.dtype, invariant=invariant
+        )
     by_group = F.ScalingType.BlockWise1x128
     out = F.scaled_mm(
         rounded, weight.values.T, scales.T, by_group, weight.scales, by_group, output_dtype=x.dtype
@@ -94,10 +101,12 @@ def w8a8_linear(
     *,
     gated: bool = False,
     gated_input: bool = False,
+    invariant: bool = False,
 ) -> Tensor:
+    """If `invariant`, `matmul` multiplies in place of cuBLAS."""
     assert x.is_contiguous()
     if weight.grouped:
-        return _grouped_linear(x, weight, bias, gated, gated_input)
+        return _grouped_linear(x, weight, bias, gated, gated_input, invariant)
     rows, width = len(x), weight.shape[1]
     rounded = x.new_empty(rows, width, dtype=weight.values.dtype)
     scales = x.new_empty(rows, dtype=torch.float32)
@@ -106,6 +115,10 @@ def w8a8_linear(
         rounded, scales, x, width, 256 * warps, gated_input, FP8_MAX,
         num_warps=warps, **pdl_arguments(x.device),
     )  # fmt: skip
+    if invariant:
+        return matmul(
+            rounded, weight, bias, gated=gated, x_scales=scales, dtype=x.dtype, invariant=True
+        )
     # The tensor cores' own sums err by less than bfloat16 rounds, but by more than float16 does.
     # With a bias, cuBLAS has no such kernel for long rows.
     fast, by_row = x.dtype == torch.bfloat16 and bias is None, F.ScalingType.RowWise

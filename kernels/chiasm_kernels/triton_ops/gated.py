@@ -25,7 +25,9 @@ _SHARED_BYTES = 208 << 10
 
 
 @triton.jit
-def _gate(total, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr):
+def _gate(total, DTYPE: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr):
+    """Rounded first, as cuBLAS's result is, so that both give a row the same bits."""
+    total = total.to(DTYPE).to(tl.float32)
     gate, up = tl.split(total.reshape(TOKENS, 2, OUTPUTS).permute(0, 2, 1))
     return gate * tl.sigmoid(gate) * up
 
@@ -40,7 +42,7 @@ def _block(
         values = x.load([row, step * DEPTH])
         weights = weight.load([0, column, step * DEPTH]).reshape(2 * OUTPUTS, DEPTH)
         total = tl.dot(values, weights.T, total)
-    out.store([row, column], _gate(total, TOKENS, OUTPUTS).to(out.dtype))
+    out.store([row, column], _gate(total, out.dtype, TOKENS, OUTPUTS).to(out.dtype))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -81,8 +83,8 @@ def _gated_strip(
         left = tl.dot(values, weights.reshape(2 * LEFT, DEPTH).T, left)
         more = right_weight.load([0, column + LEFT, step * DEPTH])
         right = tl.dot(values, more.reshape(2 * RIGHT, DEPTH).T, right)
-    _store(out, _gate(left, TOKENS, LEFT), column, tokens, OUT)
-    _store(out, _gate(right, TOKENS, RIGHT), column + LEFT, tokens, OUT)
+    _store(out, _gate(left, x.dtype, TOKENS, LEFT), column, tokens, OUT)
+    _store(out, _gate(right, x.dtype, TOKENS, RIGHT), column + LEFT, tokens, OUT)
 
 
 @triton.jit

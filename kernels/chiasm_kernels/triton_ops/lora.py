@@ -130,10 +130,12 @@ def _expand(
         tl.store(source, total, written)
 
 
-def add_lora(x: Tensor, y: Tensor, weights: LoraWeights, ids: Tensor) -> Tensor:
+def add_lora(
+    x: Tensor, y: Tensor, weights: LoraWeights, ids: Tensor, *, invariant: bool = False
+) -> Tensor:
     x, (adapters, width, size_in), size_out = x.contiguous(), weights.a.shape, weights.b.shape[2]
     assert max(weights.b.numel(), len(y) * y.stride(0)) < 2**31  # `_expand` counts in int32
-    tokens, few, pdl = len(x), len(x) <= _FEW_TOKENS, pdl_arguments(x.device)
+    tokens, few, pdl = len(x), invariant or len(x) <= _FEW_TOKENS, pdl_arguments(x.device)
     id_stride = ids.expand(tokens).stride(0)
     # Without tensor cores a product is scalar code, in which only small blocks fit the registers.
     scalar = x.itemsize > 2 or not gpus.has_tensor_cores(x.device)

@@ -97,16 +97,17 @@ def _matmul(
             values = _load_depth(inputs, start + depths[:, None], IN, DEPTH)
             weight = _load_depth(weights + rows * IN, start + depths[None, :], IN, DEPTH)
             weight = widen(weight, values.dtype)
-            if GROUPS > 1:
-                scale = tl.load(scales + fp8_scales + start // DEPTH * (EACH * OUT))
+            if GROUPS > 1 or x_scales is not None:
+                group = start // DEPTH if GROUPS > 1 else 0
+                scale = tl.load(scales + fp8_scales + group * (EACH * OUT))
                 if x_scales is not None:
-                    scale *= tl.load(x_scales + start // DEPTH * tokens + results)[None, :]
+                    scale *= tl.load(x_scales + group * tokens + results)[None, :]
                     total += tl.dot(weight, values) * scale
                 else:
                     total += tl.dot(weight, values, input_precision="ieee") * scale
             else:
                 total = tl.dot(weight, values, total, input_precision="ieee")
-    if GROUPS == 1 and not INT4:
+    if GROUPS == 1 and not INT4 and x_scales is None:
         total *= tl.load(scales + rows)
     if bias is not None:
         total += tl.load(bias + rows)
@@ -128,14 +129,18 @@ def matmul(
     x_scales: Tensor | None = None,
     routes: Routes | None = None,
     dtype: torch.dtype | None = None,
+    invariant: bool = False,
 ) -> Tensor:
-    """With `routes`, the result has a row for each pair, and `x` one for each token or pair."""
+    """With `routes`, the result has a row for each pair, and `x` one for each token or pair.
+
+    If `invariant`, every batch is multiplied by the same instruction of the tensor cores.
+    """
     assert x.is_contiguous()
     values, scales = _operands(weight)
     height, experts = weight.shape[-2], weight.shape[0] if routes else 1
     tokens, results = (len(routes.experts), routes.experts.numel()) if routes else (len(x), len(x))
     out = x.new_empty(results, height // (1 + gated), dtype=dtype or x.dtype)
-    rows, block_tokens, depth, warps, stages = _config(x, weight, results, experts)
+    rows, block_tokens, depth, warps, stages = _config(x, weight, results, experts, invariant)
     row_blocks, token_blocks = triton.cdiv(height, rows), triton.cdiv(results, block_tokens)
     table = counts = None
     if routes is None:
@@ -161,7 +166,9 @@ def _operands(weight: Weight) -> tuple[Tensor, Tensor | None]:
     return loadable(values), scales
 
 
-def _config(x: Tensor, weight: Weight, results: int, experts: int) -> tuple[int, ...]:
+def _config(
+    x: Tensor, weight: Weight, results: int, experts: int, invariant: bool
+) -> tuple[int, ...]:
     """A block's weight rows, tokens and inputs; then its warps and pipeline stages."""
     if x.itemsize > 2 or not gpus.has_tensor_cores(x.device):
         return 32, 16, 32 if isinstance(weight, Tensor) else GROUP, 4, 1
@@ -171,7 +178,7 @@ def _config(x: Tensor, weight: Weight, results: int, experts: int) -> tuple[int,
     # A product that memory bounds needs enough programs to keep every multiprocessor loading.
     blocks = max(min(results, experts), triton.cdiv(results, tokens))
     waves = blocks * weight.shape[-2] / gpus.multiprocessors(x.device)
-    while rows > 32 and waves / rows < (2 if rows > 64 else 0.9):
+    while rows > (64 if invariant else 32) and waves / rows < (2 if rows > 64 else 0.9):
         rows //= 2
     depth = 64 if is_plain and tokens >= 64 else GROUP
     stage_bytes = depth * (tokens * x.itemsize + rows * (2 if is_plain else 1))

@@ -86,6 +86,8 @@ def experts(
     weights: ExpertWeights,
     shared: Tensor | None = None,
     slots: Tensor | None = None,
+    *,
+    invariant: bool = False,
 ) -> Tensor:
     (tokens, width), choices, launch = x.shape, weights.per_token, pdl_arguments(x.device)
     chosen = x.new_empty(tokens, choices, dtype=torch.int32)
@@ -103,8 +105,11 @@ def experts(
         _group[(weights.held,)](
             routes.pairs, routes.counts, chosen, tokens, choices, 2048, **launch
         )
-    hidden = matmul(x, weights.gate_up, gated=True, routes=routes)
-    results, out = matmul(hidden, weights.down, routes=routes), torch.empty_like(x)
+    hidden = matmul(x, weights.gate_up, gated=True, routes=routes, invariant=invariant)
+    results, out = (
+        matmul(hidden, weights.down, routes=routes, invariant=invariant),
+        torch.empty_like(x),
+    )
     _combine[tokens, triton.cdiv(width, 1024)](
         out, results, chosen, shares, shared, logits, logits.stride(0), weights.total, choices,
         width, 1024, **launch,

@@ -113,3 +113,25 @@ def sigmoid_mul(x: Tensor, gate: Tensor) -> Tensor:
         out, x, gate, gate.stride(0), width, 2048, **pdl_arguments(x.device)
     )
     return out
+
+
+@triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["logits"])
+def _logsumexp(out, logits, stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """PyTorch's order of summation would depend on the number of rows, and on their alignment."""
+    row = logits + tl.program_id(0).to(tl.int64) * stride
+    peaks, sums = tl.full((BLOCK,), -3e38, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        x = tl.load(row + columns, columns < WIDTH, -float("inf"))
+        new_peaks = tl.maximum(peaks, x)
+        sums, peaks = sums * tl.exp(peaks - new_peaks) + tl.exp(x - new_peaks), new_peaks
+    peak = tl.max(peaks)
+    tl.store(out + tl.program_id(0), peak + tl.log(tl.sum(sums * tl.exp(peaks - peak))))
+
+
+def logsumexp(logits: Tensor) -> Tensor:
+    assert logits.stride(1) == 1
+    (rows, width), out = logits.shape, logits.new_empty(len(logits), 1)
+    block = min(8192, triton.next_power_of_2(width))
+    _logsumexp[(rows,)](out, logits, logits.stride(0), width, block, num_warps=max(1, block // 512))
+    return out

@@ -48,6 +48,7 @@ class RunnerBuilder:
     sharers: int = 1
     on_progress: Callable[[], None] = lambda: None
     adapters: Adapters = field(default_factory=Adapters)
+    invariant: bool = False
 
     def load(self) -> Decoder:
         spec, group, fp8 = self.spec.decoder, self.group, self._quantizes()
@@ -62,7 +63,10 @@ class RunnerBuilder:
             itemsize=itemsize,
             fp8=fp8,
             adapter_bytes=adapters.size_bytes(tower=False),
+            fp8_cache=self.options.fp8_cache,
             cache_share=share,
+            # Otherwise the ranks' sums would depend on the memory that was free at the start.
+            even=self.invariant,
         )
         shard, needed = plan.shards[group.rank], plan.gpus[group.rank].weight_bytes
         if needed > own:
@@ -72,7 +76,14 @@ class RunnerBuilder:
             )
         dtype = str(self.dtype).removeprefix("torch.")
         log.info("loading the language model on %s in %s", self.device, dtype)
-        kernels = decoder_kernels(spec, shard, self.device, self.dtype)
+        kernels = decoder_kernels(
+            spec,
+            shard,
+            self.device,
+            self.dtype,
+            fp8_cache=self.options.fp8_cache,
+            invariant=self.invariant,
+        )
         weights = Weights(self.checkpoint, self.spec, self.device, self.dtype)
         decoder = load_decoder(
             spec,
@@ -83,6 +94,9 @@ class RunnerBuilder:
             fp8=fp8,
             adapters=adapters if self.adapters else None,
         )
+        if self.invariant and kernels.fallbacks:
+            reasons = "; ".join(f"{name}: {why}" for name, why in kernels.fallbacks.items())
+            raise FatalError(f"--batch-invariant cannot be kept on {self.device} ({reasons}).")
         if self.device.type == "cuda":
             taken = torch.cuda.memory_allocated() / 2**30
             log.info("the weights take %.2f GiB, with an MLP width of %d", taken, len(shard.mlp))
@@ -92,15 +106,16 @@ class RunnerBuilder:
         """The coarsest type that activations are rounded to, which bounds how answers may vary."""
         stored = self.spec.decoder.quantization
         has_fp8 = self._quantizes() or (stored is not None and stored.has_fp8)
-        rounded = has_fp8 and decoder.kernels.fp8_products
+        rounded = self.options.fp8_cache or (has_fp8 and decoder.kernels.fp8_products)
         return "fp8" if rounded else str(self.dtype).removeprefix("torch.")
 
     def packer(self, decoder: Decoder, budget: Budget, *, bucketed: bool) -> Packer:
         """All ranks run the same plans, so these suit the rank that needs the most."""
         spec, kv_heads = decoder.spec, len(decoder.shard.kv_heads)
+        wave = self.group.least(decode_wave(self.device, kv_heads, spec.head_size))
         return Packer(
             budget,
-            wave=self.group.least(decode_wave(self.device, kv_heads, spec.head_size)),
+            wave=None if self.invariant else wave,
             mrope=bool(spec.rope.mrope_section),
             state_blocks=-self.group.least(-self._layout(decoder).state_blocks),
             bucketed=bucketed,
@@ -146,7 +161,10 @@ class RunnerBuilder:
 
     def _layout(self, decoder: Decoder) -> CacheLayout:
         return CacheLayout(
-            cache_specs(decoder.spec, decoder.shard, self.dtype.itemsize), BLOCK_TOKENS
+            cache_specs(
+                decoder.spec, decoder.shard, self.dtype.itemsize, fp8=self.options.fp8_cache
+            ),
+            BLOCK_TOKENS,
         )
 
     def _quantizes(self) -> bool:

@@ -19,9 +19,8 @@ class Cache:
         for layer, spec in enumerate(layout.specs):
             if isinstance(spec, PagedKv):
                 shape = torch.Size((2, spec.kv_heads, layout.block_tokens, spec.head_size))
-                self.kv[layer] = (
-                    self.pool.narrow(1, start, shape.numel()).unflatten(1, shape).unbind(1)
-                )
+                pool = self.pool.view(torch.float8_e4m3fn) if spec.itemsize == 1 else self.pool
+                self.kv[layer] = pool.narrow(1, start, shape.numel()).unflatten(1, shape).unbind(1)
                 start += shape.numel()
             else:
                 self.states[layer] = StateCache.of(self.pool, spec.record_bytes, records)

@@ -94,7 +94,7 @@ class Inputs:
             positions[: shape.tokens * shape.position_axes].view(shape.tokens, -1).squeeze(1),
             slots[: shape.tokens],
             last_rows[: shape.chunks],
-            AttentionMetadata(blocks, *tables[:3]),
+            AttentionMetadata(blocks, tables[0], tables[1], tables[2]),
             StateMetadata(blocks, *tables[3:]),
             adapter_ids[: shape.adapter_ids],
         )
@@ -107,7 +107,7 @@ class Packer:
         self,
         budget: Budget,
         *,
-        wave: int,
+        wave: int | None,
         mrope: bool,
         state_blocks: int,
         bucketed: bool,

@@ -54,6 +54,7 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
             sharers,
             link.advance,
             open_adapters(config.adapters),
+            config.compute.batch_invariant,
         )
         # Several ranks split the MLP by what the encoder has left. One can load meanwhile.
         if group.size > 1:

@@ -19,8 +19,17 @@ _FOREVER = timedelta(days=3650)
 class Group:
     """The tensor-parallel ranks of one replica."""
 
-    def __init__(self, rank: int, devices: list[str], rendezvous: Any, nodes: int = 1) -> None:
+    def __init__(
+        self,
+        rank: int,
+        devices: list[str],
+        rendezvous: Any,
+        nodes: int = 1,
+        *,
+        invariant: bool = False,
+    ) -> None:
         """`devices` are those of this node's ranks. `rendezvous` is a file's URL, or a store."""
+        self._invariant = invariant
         self.rank = rank
         self.size = nodes * len(devices)
         if self.size == 1:
@@ -42,7 +51,12 @@ class Group:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """An all-reduce, in place."""
-        if self.size > 1:
+        if self._invariant and self.size > 2:
+            # An all-reduce orders its terms by their place in the tensor. Two have only one sum.
+            terms = [torch.empty_like(tensor) for _ in range(self.size)]
+            dist.all_gather(terms, tensor)
+            tensor.copy_(sum(terms[1:], terms[0].float()))
+        elif self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 

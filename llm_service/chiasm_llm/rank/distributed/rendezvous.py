@@ -40,7 +40,9 @@ def join_group(config: RankConfig, devices: list[str], device: torch.device, lin
     message = f"Rank {rank} did not reach the other ranks within {timeout_s:g} s. {remedy}"
     with _failing_after(timeout_s, message, link):
         rendezvous = _store(config) if nodes.nnodes > 1 else config.rendezvous
-        group = Group(rank, devices, rendezvous, nodes.nnodes)
+        group = Group(
+            rank, devices, rendezvous, nodes.nnodes, invariant=config.compute.batch_invariant
+        )
 
     timeout_s = config.compute.stall_timeout * (
         _NCCL_STALL_TIMEOUTS if device.type == "cuda" else 1

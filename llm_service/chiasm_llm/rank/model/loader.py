@@ -10,6 +10,7 @@ from chiasm.models import DecoderSpec
 from chiasm.planning.cache import CacheLayout, cache_specs
 from chiasm.planning.sharding import Shard
 from chiasm_kernels import BLOCK_TOKENS, AdapterSelection, Kernels, Probes, select_kernels
+from chiasm_kernels.invariant import InvariantKernels
 from chiasm_kernels.linear import make_head
 from chiasm_llm.rank.distributed.group import Group
 from chiasm_llm.rank.model.attention import Rotary, read_attention
@@ -22,6 +23,7 @@ _KERNELS = (
     "add_norm",
     "decode_attention",
     "embed",
+    "logsumexp",
     "prefill_attention",
     "rope_and_store",
     "sample",
@@ -29,7 +31,13 @@ _KERNELS = (
 
 
 def decoder_kernels(
-    spec: DecoderSpec, shard: Shard, device: torch.device, dtype: torch.dtype
+    spec: DecoderSpec,
+    shard: Shard,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    fp8_cache: bool = False,
+    invariant: bool = False,
 ) -> Kernels:
     """Checks each kernel at this shard's sizes and options, which it is compiled for."""
     names = [*_KERNELS, *(["sigmoid_mul"] if "gated_q" in spec.tensors else [])]
@@ -45,9 +53,11 @@ def decoder_kernels(
         mrope=bool(spec.rope.mrope_section),
         qk_norm="q_norm" in spec.tensors,
         norm_offset=spec.norm_offset,
+        fp8_cache=fp8_cache,
+        invariant=invariant,
     )
     if delta := spec.deltanet:
-        layout = CacheLayout(cache_specs(spec, shard, dtype.itemsize), BLOCK_TOKENS)
+        layout = CacheLayout(cache_specs(spec, shard, dtype.itemsize, fp8=fp8_cache), BLOCK_TOKENS)
         heads = len(shard.key_heads), len(shard.value_heads)
         probes = dataclasses.replace(
             probes,
@@ -55,7 +65,7 @@ def decoder_kernels(
             state_bytes=(layout.record_bytes, layout.block_bytes),
         )
         names.append("deltanet")
-    return select_kernels(names, probes)
+    return (InvariantKernels if invariant else select_kernels)(names, probes)
 
 
 def load_decoder(
