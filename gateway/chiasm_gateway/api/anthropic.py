@@ -47,6 +47,7 @@ _STOP_REASONS = {
 }
 # Claude Code's system prompt begins with this block. It varies, and would defeat the prefix cache.
 _BILLING_BLOCK = "x-anthropic-billing-header"
+_FAILED = "The tool call failed.\n"
 _NO_STORED_FILES = refusing("file", instead="Send base64 or a url")
 
 
@@ -132,6 +133,14 @@ class ContentBlock(MediaBlock):
     input: Json = Field(default={})
     tool_use_id: str = ""
     content: MediaContent = ""
+    is_error: bool = Field(default=False, description="Of a tool_result. The model is told.")
+
+    def result(self) -> str | list[str | MediaPart]:
+        """Chat templates have no field for a tool's failure, so the text says it."""
+        content = _content(self.content)
+        if not self.is_error:
+            return content
+        return _FAILED + content if isinstance(content, str) else [_FAILED, *content]
 
 
 class AnthropicMessage(Fields):
@@ -312,7 +321,7 @@ def _turns(message: AnthropicMessage) -> Iterator[Message]:
     for block in message.content:
         if block.type == "tool_result":
             results += 1
-            yield Message("tool", _content(block.content), tool_call_id=block.tool_use_id)
+            yield Message("tool", block.result(), tool_call_id=block.tool_use_id)
         elif block.type == "tool_use":
             calls.append(ToolCall(block.id, block.name, json.dumps(block.input)))
         elif block.type == "thinking":

@@ -39,6 +39,8 @@ _FORMATS = {"uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"}
 _CLASS_THEN_DASH = re.compile(r"(\\[wWdDsS])-|\\.")
 _ANY = "/(?s:.*)/"
 _MAX_BRANCHES = 256
+# The bits of a parametric rule in llguidance.
+_RULE_BITS = 64
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Signature:
-    """A function's parameters, in the order in which they are written."""
+    """A function's parameters, in the schema's order."""
 
     parameters: dict[str, Parameter]
     # How parameters of any name are written, if the schema lists none and allows them.
@@ -109,15 +111,30 @@ class Signature:
 
     def rules(self, name: str) -> list[str]:
         """Lark rules, of which the one called `name` is the whole of the call's arguments."""
-        rules, sequence = [], []
-        for n, (key, parameter) in enumerate(self.parameters.items()):
-            opening = literal(f"{syntax.XML_PARAMETER_OPEN}{key}{syntax.XML_AFTER_NAME}")
-            sequence.append(f"({opening} {name}_{n})" + ("" if parameter.required else "?"))
-            rules += _value_rules(f"{name}_{n}", parameter)
+        rules, rest = [], literal(syntax.XML_CALL_CLOSE)
         if self.others:
-            sequence.append(f"(/{syntax.XML_PARAMETER_OPEN}[^>\\n]{{1,128}}>\\n/ {name}_any)*")
+            rest = f"(/{syntax.XML_PARAMETER_OPEN}[^>\\n]{{1,128}}>\\n/ {name}_any)* {rest}"
             rules += _value_rules(f"{name}_any", self.others)
-        return [f"{name}: {' '.join(sequence)} {literal(syntax.XML_CALL_CLOSE)}", *rules]
+        listed = list(self.parameters.items())
+        for start in reversed(range(0, len(listed), _RULE_BITS)):
+            rules += _in_any_order(f"{name}_{start}", listed[start : start + _RULE_BITS], rest)
+            rest = f"{name}_{start}::0x0"
+        return [f"{name}: {rest}", *rules]
+
+
+def _in_any_order(name: str, listed: list[tuple[str, Parameter]], rest: str) -> list[str]:
+    """A parametric rule, with a bit for each parameter that has been written.
+
+    None comes twice, and `rest` follows once the required ones have come.
+    """
+    listed = sorted(listed, key=lambda item: not item[1].required)
+    required = sum(parameter.required for _, parameter in listed)
+    rules, branches = [], [f"{rest} %if is_ones([0:{required}])" if required else rest]
+    for n, (key, parameter) in enumerate(listed):
+        opening = literal(f"{syntax.XML_PARAMETER_OPEN}{key}{syntax.XML_AFTER_NAME}")
+        branches.append(f"{opening} {name}_{n} {name}::set_bit({n}) %if bit_clear({n})")
+        rules += _value_rules(f"{name}_{n}", parameter)
+    return [f"{name}::_ : {' | '.join(branches)}", *rules]
 
 
 def _value_rules(name: str, parameter: Parameter) -> list[str]:

@@ -79,6 +79,20 @@ def test_a_responses_tool_loop(scripted, streamed):
     assert_same_prompt_as_chat(scripted)
 
 
+def test_summaries_stand_for_reasoning_that_is_not_sent(scripted):
+    def item(summaries, *thoughts):
+        summary = [{"type": "summary_text", "text": text} for text in summaries]
+        content = [{"type": "reasoning_text", "text": text} for text in thoughts]
+        return {"type": "reasoning", "summary": summary, "content": content}
+
+    items = [item("ab"), item("c", "d"), item("") | {"encrypted_content": "e"}]
+    items = [{"role": "user", "content": "Hi"}, *items, {"role": "assistant", "content": "So"}]
+    scripted.llm.say("Hello.")
+    reply = scripted.client.responses.with_raw_response.create(model="m", input=items)
+    assert "<think>a\n\nb\n\nd</think>So" in scripted.llm.prompt
+    assert reply.headers["chiasm-ignored-fields"] == "input[].encrypted_content"
+
+
 def test_a_parsed_and_a_cut_response(scripted):
     scripted.llm.say('{"indoors": true}')
     request = {"model": "m", "input": "Hi", "reasoning": {"effort": "none"}}
@@ -131,6 +145,15 @@ def test_an_anthropic_tool_loop(scripted, streamed):
     messages += [{"role": "assistant", "content": reply.content}, user(*results)]
     client.messages.create(messages=messages, max_tokens=999, **request)
     assert_same_prompt_as_chat(scripted)
+
+
+@pytest.mark.parametrize("content", ["Denied", [{"type": "text", "text": "Denied"}]])
+@pytest.mark.parametrize("is_error", [True, False])
+def test_the_model_is_told_that_a_tool_failed(scripted, content, is_error):
+    result = {"type": "tool_result", "tool_use_id": "1", "content": content, "is_error": is_error}
+    scripted.llm.say("Hello.")
+    claude(scripted).messages.create(model="m", max_tokens=9, messages=[user("Hi"), user(result)])
+    assert "tool\n" + "The tool call failed.\n" * is_error + "Denied" in scripted.llm.prompt
 
 
 def test_anthropics_settings(scripted):

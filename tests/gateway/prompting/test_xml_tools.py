@@ -1,5 +1,6 @@
 """Tool calls in Qwen3.5's XML form: what the grammar allows, and the JSON that it becomes."""
 
+import itertools
 import json
 import random
 import re
@@ -109,6 +110,25 @@ def test_what_the_schema_forbids(text):
     properties = {"a": {"type": "string", "minLength": 2}, "b": {"type": "integer"}}
     grammar = grammar_of({"properties": properties, "required": ["a"]})
     assert allows(grammar, call(a="xy", b=1)) and not allows(grammar, text)
+
+
+@pytest.mark.parametrize("required", ["", "b", "ca", "abc"])
+def test_parameters_come_in_any_order_but_only_once(required):
+    properties = {"a": {"type": "string"}, "b": {"type": "integer"}, "c": {}}
+    grammar = grammar_of({"properties": properties, "required": list(required)})
+    for names in (names for n in range(4) for names in itertools.permutations("abc", n)):
+        text = call(**dict.fromkeys(names, 1))
+        assert allows(grammar, text) == (set(required) <= set(names))
+        assert arguments_in(grammar, text, 3) == {n: "1" if n == "a" else 1 for n in names}
+    assert not allows(grammar, call(a=1, b=1, c=1, d=1).replace("=d>", "=b>"))
+
+
+def test_a_function_with_more_parameters_than_a_rule_has_bits():
+    names = [f"p{n}" for n in range(130)]
+    grammar = grammar_of({"properties": {name: {} for name in names}, "required": ["p63", "p129"]})
+    assert allows(grammar, call(**dict.fromkeys(names, 1)))
+    assert allows(grammar, call(p63=1, p0=1, p129=1, p128=1))
+    assert not allows(grammar, call(p63=1)) and not allows(grammar, call(p129=1))
 
 
 def test_whatever_is_sampled_follows_the_schema():

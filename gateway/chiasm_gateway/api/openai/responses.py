@@ -93,6 +93,13 @@ class InputPart(FileOptions):
 Content = Annotated[str | list[InputPart], text_or(list[InputPart])]
 
 
+class SummaryPart(Fields):
+    """A paragraph of what the model thought."""
+
+    type: Literal["summary_text"]
+    text: str
+
+
 class InputItem(Fields):
     """A message, or an earlier output item, or a function's result."""
 
@@ -108,7 +115,9 @@ class InputItem(Fields):
     output: Content = ""
     id: Any = None
     status: Any = None
-    summary: Any = None
+    summary: list[SummaryPart] = Field(
+        default=[], description="Stands for a reasoning item's content, if it has none."
+    )
 
 
 class ResponseTool(Function):
@@ -367,7 +376,9 @@ def _with_item(turn: Message, item: InputItem) -> Message:
     content = _content(item.content)
     if item.type == "reasoning":
         texts = [content] if isinstance(content, str) else content
-        return replace(turn, reasoning="".join(text for text in texts if isinstance(text, str)))
+        thought = "".join(text for text in texts if isinstance(text, str))
+        thoughts = [turn.reasoning, *([thought] if thought else (p.text for p in item.summary))]
+        return replace(turn, reasoning="\n\n".join(filter(None, thoughts)))
     return replace(turn, content=content)
 
 
