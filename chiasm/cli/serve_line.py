@@ -145,13 +145,15 @@ class ServeLine:
         return argument
 
     def _apply_vllms_defaults(self, ours: dict[str, str]) -> None:
-        """A line that was written for vLLM may rely on its address, and on its key's variable."""
+        """A line that was written for vLLM may rely on its address, and on its variables."""
         is_vllms = bool(self._given.keys() & vllm.NAMES - self._own.keys())
         if is_vllms and not {"host", "port"} <= ours.keys() and "uds" not in self._given:
             self._warn(
                 "The default address is 127.0.0.1:23333. For vLLM's, give --host 0.0.0.0 and "
                 "--port 8000."
             )
+        if os.environ.get("VLLM_BATCH_INVARIANT") == "1":
+            ours.setdefault("batch_invariant", flag("batch_invariant"))
         has_keys = {"api_keys", "api_keys_file"} & ours.keys() or os.environ.get("CHIASM_API_KEYS")
         if (key := os.environ.get("VLLM_API_KEY")) and not has_keys:
             if is_vllms and "," not in key:

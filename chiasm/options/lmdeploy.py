@@ -24,7 +24,7 @@ _REASONS = {
     "that is read from the checkpoint": """
         model_format rope_scaling_factor use_logn_attn generation_config tool_call_parser cap""",
     "a checkpoint's code is never run": "trust_remote_code custom_module_map",
-    "the KV cache is not quantized": "quant_policy",
+    "--kv-cache-dtype fp8 is the only quantized KV cache": "quant_policy",
     "HF_HUB_CACHE says where models are kept": "download_dir",
     "send a system message instead": "meta_instruction",
     "--max-batch-size and --max-queue-size limit the load": "max_concurrent_requests",

@@ -43,7 +43,7 @@ _REASONS = {
     "a request may ask for up to 20": "max_logprobs",
     "llguidance enforces every format": "guided_decoding_backend structured_outputs_config",
     "--reasoning-parser alone turns that on": "enable_reasoning",
-    "the KV cache is not quantized": "calculate_kv_scales kv_cache_dtype",
+    "--kv-cache-dtype fp8 needs no calibration": "calculate_kv_scales",
     "--kv-cache-tokens sets an exact size": "kv_cache_memory_bytes",
     "weights and the KV cache stay on their device": """
         cpu_offload_gb kv_offloading_backend kv_offloading_size swap_space""",
@@ -265,6 +265,12 @@ def _speculation(_: Any, given: Mapping[str, Any]) -> Options:
     return options
 
 
+def _kv_cache_dtype(value: Any, _: Mapping[str, Any]) -> Options:
+    if value in ("bfloat16", "float16"):
+        raise IgnoredError("unless it is fp8, the KV cache has the type of --dtype")
+    return {"kv_cache_dtype": "fp8" if value in ("fp8_e4m3", "fp8_e5m2") else value}
+
+
 def _load_format(value: Any, _: Mapping[str, Any]) -> Options:
     if value in _FASTER_LOADERS:
         raise IgnoredError("Chiasm reads the same files with its own loader")
@@ -290,6 +296,7 @@ _CONVERTERS: dict[str, Callable[[Any, Mapping[str, Any]], Options]] = {
     },
     "generation_config": _generation_defaults,
     "hf_overrides": _config_overrides,
+    "kv_cache_dtype": _kv_cache_dtype,
     "language_model_only": _limits,
     "limit_mm_per_prompt": _limits,
     "load_format": _load_format,

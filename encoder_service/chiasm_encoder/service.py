@@ -133,7 +133,9 @@ def load(
         if compute.require_kernels:
             require_kernels(kernels.fallbacks)
         graphs = kernels.capturable and not compute.eager_mode
-        runner = TowerRunner(tower, bucketed=on_gpu, graphs=graphs)
+        runner = TowerRunner(
+            tower, bucketed=on_gpu, graphs=graphs, batch_invariant=compute.batch_invariant
+        )
         if on_gpu and (workspace := workspace_bytes(spec, dtype.itemsize)):
             _reserve(workspace, device)
     except torch.OutOfMemoryError:

@@ -185,3 +185,16 @@ def test_a_broken_kernel_falls_back_and_is_reported(
     strict = ComputeOptions(device=device, dtype=dtype, require_kernels=True)
     with pytest.raises(FatalError, match="varlen_attention"):
         service.load(qwen.checkpoint, qwen.spec, strict, EncoderOptions())
+
+
+@DEVICES
+def test_a_tower_rounded_to_fp8_stays_close(qwen, device, dtype, tolerance):
+    """Three bits of mantissa err by about 3% in each product, and the layers are few."""
+    image = picture(0, 333, 190)
+
+    async def run():
+        async with qwen.encoder(device, dtype, encoder_quantization="fp8") as encoder:
+            return await picture_rows(encoder, image)
+
+    assert 0.01 < error(asyncio.run(run()), qwen.features(image)) < 0.15
+    assert not qwen.loaded.fallbacks

@@ -20,7 +20,7 @@ YARN = '{"text_config": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}
 
 @pytest.fixture(autouse=True)
 def no_keys(monkeypatch):
-    for name in ("VLLM_API_KEY", "CHIASM_API_KEYS"):
+    for name in ("VLLM_API_KEY", "CHIASM_API_KEYS", "VLLM_BATCH_INVARIANT"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -67,6 +67,8 @@ def parsed(line):
         ("M --speculative-model [ngram] --num-speculative-tokens 99", {}, []),
         ("M -sc.method eagle3 -sc.num_speculative_tokens 3", {}, ["--speculative-config"]),
         ("M --spec-model org/model_mtp", {}, ["--spec-model"]),
+        ("M --kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8"}, []),
+        ("M --kv-cache-dtype bfloat16", {}, ["--kv-cache-dtype"]),
         ("--api-key a M", {"api_keys": "a"}, []),
         (
             """M --rope-scaling '{"factor": 4}' --hf-overrides '{"a": 1}'""",
@@ -175,6 +177,12 @@ def test_vllms_key_variable_is_never_dropped_in_silence(monkeypatch):
     assert parsed("M --max-num-seqs 256") == ({"api_keys": "key"}, [])
     assert parsed("M --api-key other") == ({"api_keys": "other"}, [])
     assert parsed("M") == ({}, ["VLLM_API_KEY"])
+
+
+def test_vllms_variable_turns_batch_invariance_on(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert parsed("M") == ({"batch_invariant": True}, [])
+    assert parsed("M --no-batch-invariant") == ({}, [])
 
 
 def test_overrides_are_merged_into_a_copy_of_the_configs(tmp_path):
