@@ -34,8 +34,9 @@ import aiohttp
 
 from benchmarks.load import Inputs
 
-# The run of tokens after which the server finds its place in a prediction again.
-_MATCH_TOKENS = 3
+# The server finds its place in a prediction by a match of this many tokens, or by a shorter one
+# within this distance of its last place.
+_MATCH_TOKENS, _NEAR_TOKENS = 3, 128
 
 
 class Answer(NamedTuple):
@@ -62,8 +63,10 @@ def every_tenth_changed(ids: list[int]) -> list[int]:
 
 def always_wrong(ids: list[int]) -> list[int]:
     """Matches just long enough to be drafted from, again and again. Noise would never be."""
-    period = 2 * _MATCH_TOKENS
-    return [other(token) if at % period < _MATCH_TOKENS else token for at, token in enumerate(ids)]
+    prediction = [other(ids[0])] * _NEAR_TOKENS
+    for at in range(_MATCH_TOKENS, len(ids), _MATCH_TOKENS):
+        prediction += [*ids[at - _MATCH_TOKENS : at], other(ids[at]), other(ids[at])]
+    return prediction
 
 
 class Workload(NamedTuple):
