@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.timing import graph_ms, replay_ms
 from chiasm_kernels import BLOCK_TOKENS, plan_varlen, reference, triton_ops
 from chiasm_kernels.attention_metadata import decode_wave, plan_attention
-from chiasm_kernels.recurrent import DeltaNetWeights, StateCache, plan_states
+from chiasm_kernels.recurrent import Decoding, DeltaNetWeights, StateCache, plan_states
 
 HIDDEN, MLP, HEADS, KV_HEADS, SIZE, VOCAB, PROMPT = 3584, 18944, 28, 4, 128, 151674, 2358
 COPIES = 6
@@ -109,7 +109,10 @@ def deltanet(sequences, new):
     weights = DeltaNetWeights(16, size, normal(4, channels), rates, rates, normal(size), 1e-6)
     record = 4 * size * size + 3 * 3 * size * 2
     pool = torch.zeros(sequences, heads * record // 2, dtype=torch.bfloat16, device=DEVICE)
-    states = plan_states((([n], [(new, [n])]) for n in range(sequences)), array("i"))
+    states = plan_states(
+        (([n], [(new, [n])], Decoding() if new == 1 else None) for n in range(sequences)),
+        array("i"),
+    )
     qkvz, gates = normal(sequences * new, channels + heads * size), normal(sequences * new, 64)
     arguments = qkvz, gates, weights, StateCache.of(pool, record, first_record=0), states.to(DEVICE)
     return Case("deltanet", arguments, None, 2 * pool.nbytes + qkvz.nbytes * 4 // 3)

@@ -53,7 +53,9 @@ def step_of(spans, state_blocks, vocab):
         blocks, state = take(-(-(start + count) // BLOCK_TOKENS)), take(state_blocks)
         tokens = array("i", torch.randint(vocab, (count,)).tolist())
         plan = StatePlan(state, state, []) if state_blocks else None
-        step.chunks.append(Chunk(None, start, count, 0, blocks, tokens, True, state=plan))
+        step.chunks.append(
+            Chunk(None, start, count, 0, blocks, tokens, True, count == 1, state=plan)
+        )
     return step
 
 

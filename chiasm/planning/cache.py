@@ -10,6 +10,8 @@ from chiasm.planning.sharding import Shard
 _RECORD_ALIGNMENT_BYTES = 64
 # The longest draft that a step verifies for one request.
 MAX_DRAFT_TOKENS = 15
+# As `LOGGED_GATES` in chiasm_kernels/recurrent.py, which describes the records.
+_LOGGED_GATES = 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class RecurrentState:
 
     records: int
     record_bytes: int
+    # A record of the log in which a draft's tokens wait until they are accepted.
+    log_bytes: int
 
 
 CacheSpec = PagedKv | RecurrentState
@@ -44,9 +48,11 @@ def cache_specs(
         PagedKv(len(shard.kv_heads), spec.head_size, 1 if fp8 else itemsize)
     ] * spec.layers
     if delta := spec.deltanet:
-        inputs = (delta.conv_width - 1) * (2 * delta.key_size + delta.value_size)
-        size = 4 * delta.key_size * delta.value_size + inputs * itemsize
-        state = RecurrentState(len(shard.value_heads), size + -size % _RECORD_ALIGNMENT_BYTES)
+        inputs = 2 * delta.key_size + delta.value_size
+        record = 4 * delta.key_size * delta.value_size + (delta.conv_width - 1) * inputs * itemsize
+        log = MAX_DRAFT_TOKENS * (inputs + _LOGGED_GATES) * itemsize
+        sizes = (size + -size % _RECORD_ALIGNMENT_BYTES for size in (record, log))
+        state = RecurrentState(len(shard.value_heads), *sizes)
         specs = [state if layer in delta.layers else kv for layer, kv in enumerate(specs)]
     return specs
 
@@ -66,12 +72,24 @@ class CacheLayout:
         return max((s.record_bytes for s in self.specs if isinstance(s, RecurrentState)), default=0)
 
     @property
+    def log_bytes(self) -> int:
+        return max((s.log_bytes for s in self.specs if isinstance(s, RecurrentState)), default=0)
+
+    @property
     def block_bytes(self) -> int:
         token_bytes = sum(s.token_bytes for s in self.specs if isinstance(s, PagedKv))
-        return max(self.block_tokens * token_bytes, self.record_bytes)
+        return max(self.block_tokens * token_bytes, self.record_bytes, self.log_bytes)
 
     @property
     def state_blocks(self) -> int:
         """The blocks that one state takes."""
+        return self._blocks_of(self.record_bytes)
+
+    @property
+    def log_blocks(self) -> int:
+        """The blocks that one draft log takes."""
+        return self._blocks_of(self.log_bytes)
+
+    def _blocks_of(self, record_bytes: int) -> int:
         records = sum(s.records for s in self.specs if isinstance(s, RecurrentState))
-        return records and -(-records // (self.block_bytes // self.record_bytes))
+        return records and -(-records // (self.block_bytes // record_bytes))

@@ -17,7 +17,14 @@ from chiasm_kernels.attention_metadata import (
 from chiasm_kernels.experts import ExpertWeights
 from chiasm_kernels.lora import LoraWeights
 from chiasm_kernels.quantized import GROUP, Fp8Weight, Int4Weight
-from chiasm_kernels.recurrent import DeltaNetWeights, StateCache, plan_states
+from chiasm_kernels.recurrent import (
+    LOGGED_GATES,
+    Decoding,
+    DeltaNetWeights,
+    StateCache,
+    StateWork,
+    plan_states,
+)
 from chiasm_kernels.reference.delta_net import load_state
 
 Operation = Callable[..., Tensor]
@@ -50,8 +57,8 @@ class Probes:
     invariant: bool = False
     # Of DeltaNet: key heads, value heads, key size, value size and the convolution's width.
     deltanet_sizes: tuple[int, int, int, int, int] = (2, 4, 64, 32, 4)
-    # The bytes of a state's record and of a cache block. By default, a block holds three records.
-    state_bytes: tuple[int, int] | None = None
+    # The bytes of a state's record, a draft log's and a cache block, which by default holds three.
+    state_bytes: tuple[int, int, int] | None = None
 
     def embed(self, operation: Operation) -> list[Tensor]:
         out = self._normal(0, 7, self.hidden).float()
@@ -164,45 +171,54 @@ class Probes:
         return results
 
     def deltanet(self, operation: Operation) -> list[Tensor]:
+        weights, cache, (a, b, c, d, e, f, log) = self.deltanet_layer(7)
+        plain = Decoding()
+        results: list[Tensor] = []
+        # Later steps resume from what earlier ones saved, in place and into other blocks.
+        steps: list[list[StateWork]] = [
+            [(None, [(1, a)], Decoding(3, 0, log)), (None, [(2, b), (135, c), (135, d)], None)],
+            [
+                (a, [(2, a)], Decoding(2, 2, log)),
+                (b, [(1, e)], plain),
+                (c, [(2, c)], None),
+                (d, [(1, f), (70, d)], None),
+            ],
+            [(a, [(1, a)], Decoding(0, 1, log)), (c, [(1, c)], None)],
+        ]
+        for step in steps:
+            rows = [saves[-1][0] + (how or plain).drafted for _, saves, how in step]
+            metadata = plan_states(step, array("i")).to(self.device)
+            out = operation(*self.deltanet_inputs(weights, sum(rows)), weights, cache, metadata)
+            results += out.tensor_split([sum(rows[: len(metadata.decodes)])])
+        for state in (a, b, c, d, e, f):
+            results += load_state(weights, cache, self._ints(*state), 0)
+        return results
+
+    def deltanet_layer(self, states: int) -> tuple[DeltaNetWeights, StateCache, list[range]]:
+        """A layer, its cache full of NaN, and the blocks of so many states or draft logs."""
         key_heads, heads, key_size, value_size, width = self.deltanet_sizes
-        channels = 2 * key_heads * key_size + heads * value_size
         weights = DeltaNetWeights(
             key_heads,
             key_size,
-            conv=self._normal(1, width, channels) / 2,
+            conv=self._normal(1, width, 2 * key_heads * key_size + heads * value_size) / 2,
             rates=-torch.logspace(-3, 0, heads, device=self.device),
             dt_bias=self._normal(2, heads).float(),
             norm=self._normal(3, value_size),
             eps=1e-6,
         )
-        record = (
-            4 * key_size * value_size
-            + (width - 1) * (2 * key_size + value_size) * self.dtype.itemsize
-        )
-        record, block = self.state_bytes or (record, 3 * record + 64)
-        each = -(-(heads + 1) // (block // record))
-        a, b, c, d, e, f = (range(n, 6 * each, 6) for n in range(6))
-        pool = torch.full((6 * each, block // self.dtype.itemsize), torch.nan, device=self.device)
-        cache = StateCache.of(pool.to(self.dtype), record, first_record=1)
-        results: list[Tensor] = []
-        # The second step resumes from what the first saved, in place and into other blocks.
-        steps: list[list[tuple[range | None, list[tuple[int, range]]]]] = [
-            [(None, [(1, a)]), (None, [(2, b), (135, c), (135, d)])],
-            [(a, [(1, a)]), (b, [(1, e)]), (c, [(2, c)]), (d, [(1, f), (70, d)])],
-        ]
-        for step in steps:
-            tokens, metadata = (
-                sum(saves[-1][0] for _, saves in step),
-                plan_states(step, array("i")).to(self.device),
-            )
-            qkvz = self._normal(4, tokens, channels + heads * value_size)
-            gates = self._normal(5, tokens, 2 * heads + -2 * heads % 16)
-            results += operation(qkvz, gates, weights, cache, metadata).tensor_split(
-                [len(metadata.decodes)]
-            )
-        for state in (a, b, c, d, e, f):
-            results += load_state(weights, cache, self._ints(*state), 0)
-        return results
+        inputs, itemsize = 2 * key_size + value_size, self.dtype.itemsize
+        record = 4 * key_size * value_size + (width - 1) * inputs * itemsize
+        log = 4 * (inputs + LOGGED_GATES) * itemsize
+        record, log, block = self.state_bytes or (record, log, 3 * record + 64)
+        total = states * -(-(heads + 1) // (block // max(record, log)))
+        pool = torch.full((total, block // itemsize), torch.nan, device=self.device)
+        cache = StateCache.of(pool.to(self.dtype), record, first_record=1, log_bytes=log)
+        return weights, cache, [range(n, total, states) for n in range(states)]
+
+    def deltanet_inputs(self, weights: DeltaNetWeights, tokens: int) -> tuple[Tensor, Tensor]:
+        heads = weights.value_heads
+        qkvz = self._normal(4, tokens, weights.conv.shape[1] + heads * weights.value_size)
+        return qkvz, self._normal(5, tokens, 2 * heads + -2 * heads % 16)
 
     def logits(self, operation: Operation) -> list[Tensor]:
         return [operation(*self._product(rows, 33)) for rows in (1, 3)]

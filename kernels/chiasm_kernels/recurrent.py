@@ -4,11 +4,17 @@ A sequence's state lies in ordinary cache blocks, as one record for each layer a
 fp32 matrix [key_size, value_size], then the convolution's last inputs [width - 1, query + key +
 value]. Value heads that share a key head each keep a copy of its inputs, so that no two programs
 update the same record.
+
+A state cannot be rewound, so draft tokens never reach it. Their inputs go to the sequence's *draft
+log*, in other blocks, and its next step begins by replaying those that were accepted. The log too
+has a record for each layer and value head, with an entry for each token: the head's query, key and
+value before the convolution, and then its b and a.
 """
 
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +23,8 @@ from torch import Tensor
 CHUNK_TOKENS = 64
 # In place of a table: the sequence starts from zeros.
 NO_STATE = -1
+# The elements that b and a take in an entry of the draft log, which keep the next entry aligned.
+LOGGED_GATES = 8
 
 
 @dataclass(frozen=True)
@@ -51,28 +59,38 @@ class StateCache:
     # and in the model's dtype for the convolution's inputs.
     matrices: Tensor
     histories: Tensor
+    # The same memory again, as [blocks, records in a block, record] of draft logs.
+    logs: Tensor
     # The number of this layer's first record within a state.
     first_record: int
 
     @classmethod
-    def of(cls, pool: Tensor, record_bytes: int, first_record: int) -> "StateCache":
-        """`pool` is [blocks, elements], in the model's dtype."""
-        record = record_bytes // pool.itemsize
-        records = pool[:, : pool.shape[1] // record * record].unflatten(1, (-1, record))
-        return cls(records.view(torch.float32), records, first_record)
+    def of(
+        cls, pool: Tensor, record_bytes: int, first_record: int, log_bytes: int = 0
+    ) -> "StateCache":
+        """`pool` is [blocks, elements], in the model's dtype. `log_bytes` are a log record's."""
+
+        def records(size_bytes: int) -> Tensor:
+            size = size_bytes // pool.itemsize
+            return torch.unflatten(pool[:, : pool.shape[1] // size * size], 1, (-1, size))
+
+        states, logs = records(record_bytes), records(log_bytes or record_bytes)
+        return cls(states.view(torch.float32), states, logs, first_record)
 
 
 @dataclass(frozen=True, eq=False)
 class StateMetadata:
     """A step's tables, as int32 tensors. A row of zeros does nothing.
 
-    `source` and `target` are offsets into `blocks`, at which a state's block numbers begin.
+    `source`, `target` and `log` are offsets into `blocks`, at which their block numbers begin.
     """
 
     blocks: Tensor
-    # [n, 4] (1, source, target, 0): the one-token sequences, which are the batch's first rows.
+    # [n, 4] (first batch row, tokens, source, target): a decoding sequence, without its draft.
     decodes: Tensor
-    # [n, 4] (first segment, end of the segments, source, 0): a longer sequence.
+    # [n, 4] (draft tokens, tokens to replay, log, 0), for the same sequences.
+    drafts: Tensor
+    # [n, 4] (first segment, end of the segments, source, 0): a sequence in prefill.
     sequences: Tensor
     # [n, 4] (first chunk, first batch row, end of the rows, target): tokens up to a saved state.
     segments: Tensor
@@ -86,6 +104,7 @@ class StateTables:
 
     blocks: "array[int]"
     decodes: list[int] = field(default_factory=list)
+    drafts: list[int] = field(default_factory=list)
     sequences: list[int] = field(default_factory=list)
     segments: list[int] = field(default_factory=list)
     chunks: list[int] = field(default_factory=list)
@@ -101,12 +120,25 @@ class StateTables:
 Save = tuple[int, Sequence[int]]
 
 
-def plan_states(
-    sequences: Iterable[tuple[Sequence[int] | None, Sequence[Save]]], blocks: "array[int]"
-) -> StateTables:
-    """Each sequence is the state that it starts from, and those that it saves, up to its end.
+class Decoding(NamedTuple):
+    """What a decoding sequence does besides its known tokens."""
 
-    The states' block numbers are appended to `blocks`.
+    # Tokens after the known ones. They have batch rows, and are logged instead of saved.
+    drafted: int = 0
+    # Tokens of the last step's draft to take into the state first.
+    replayed: int = 0
+    # The blocks of its draft log.
+    log: Sequence[int] = ()
+
+
+# The state that a sequence starts from, those that it saves, and None if it is in prefill.
+StateWork = tuple[Sequence[int] | None, Sequence[Save], Decoding | None]
+
+
+def plan_states(sequences: Iterable[StateWork], blocks: "array[int]") -> StateTables:
+    """A sequence's last save is at the end of its known tokens. A decoding one has no other.
+
+    The block numbers of states and logs are appended to `blocks`.
     """
     tables, row = StateTables(blocks), 0
 
@@ -114,11 +146,14 @@ def plan_states(
         blocks.extend(state)
         return len(blocks) - len(state)
 
-    for start, saves in sequences:
+    for start, saves, decoding in sequences:
         source = NO_STATE if start is None else table_of(start)
         count, last = saves[-1]
-        if count == 1:
-            tables.decodes += (1, source, source if last is start else table_of(last), 0)
+        if decoding is not None:
+            drafted, replayed, log = decoding
+            tables.decodes += (row, count, source, source if last is start else table_of(last))
+            tables.drafts += (drafted, replayed, table_of(log) if log else NO_STATE, 0)
+            row += drafted
         else:
             first, done = len(tables.segments) // 4, 0
             tables.sequences += (first, first + len(saves), source, 0)

@@ -63,6 +63,15 @@ class Submit(_Message):
     mrope_delta: int = 0
     # As numbered by `Adapters`.
     adapter: int = 0
+    # int32 ids: a guess at the answer.
+    prediction: bytes = b""
+
+
+class Predict(_Message):
+    """Replaces a request's prediction."""
+
+    request: int
+    prediction: bytes
 
 
 class Abort(_Message):
@@ -107,7 +116,7 @@ class DropFetches(_Message):
 
 
 class Refused(_Message):
-    """The request's grammar cannot be followed. The front ends it, and ignores later outputs."""
+    """The request cannot go on. The front ends it, and ignores later outputs."""
 
     request: int
     message: str
@@ -121,6 +130,15 @@ class Scored(_Message):
     entries: list[Logprobs]
 
 
+class Verified(_Message):
+    """A step has checked a draft of this request, and accepted so many of its tokens."""
+
+    request: int
+    source: str
+    drafted: int
+    accepted: int
+
+
 class Load(Struct, frozen=True, array_like=True):
     """As `Load` in llm.proto."""
 
@@ -131,7 +149,7 @@ class Load(Struct, frozen=True, array_like=True):
     preemptions: int = 0
 
 
-Notice = Started | Fetch | DropFetches | Refused | Scored
+Notice = Started | Fetch | DropFetches | Refused | Scored | Verified
 
 
 class Report(_Message):
@@ -151,6 +169,7 @@ class Ready(_Message):
     dtype: str
     # Kernels that failed their start-up check, each with the reason.
     fallbacks: dict[str, str] = {}
+    uses_predictions: bool = False
 
 
 class Beat(_Message):
@@ -168,5 +187,5 @@ class Failed(_Message):
     lost: bool = False
 
 
-ToRank = Start | Submit | Abort | Arrived | EncodersUp
+ToRank = Start | Submit | Predict | Abort | Arrived | EncodersUp
 ToFront = Report | Ready | Beat | Failed

@@ -17,6 +17,7 @@ from chiasm.core.limits import (
     MAX_BANNED_SEQUENCES,
     MAX_GRAMMAR_BYTES,
     MAX_LOGPROB_TOKEN_IDS,
+    MAX_PREDICTION_TOKENS,
     MAX_TILES,
     MAX_TOP_LOGPROBS,
     SAMPLING_RANGES,
@@ -129,7 +130,15 @@ class Intake:
             mrope_positions=positions,
             mrope_delta=delta,
             adapter=self.adapters.number(generation.adapter),
+            prediction=self.check_prediction(generation.prediction_ids),
         )
+
+    def check_prediction(self, ids: Sequence[int]) -> bytes:
+        if len(ids) > MAX_PREDICTION_TOKENS:
+            message = f"prediction_ids is limited to {MAX_PREDICTION_TOKENS} tokens."
+            raise invalid(message, "prediction_ids")
+        self._check_ids("prediction_ids", ids)
+        return array("i", ids).tobytes()
 
     def _has_mrope(self) -> bool:
         return bool(self.spec.decoder.rope.mrope_section)

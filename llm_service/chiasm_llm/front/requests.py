@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 
@@ -17,6 +18,7 @@ from chiasm.core.generation import Logprobs, Prefill, Token
 from chiasm.observe.observer import Call, Observer, Outcome
 from chiasm.observe.origin import Origin
 from chiasm.options import CommonOptions, LlmOptions
+from chiasm.options.llm import DRAFT_SOURCES
 from chiasm_llm.front.fetcher import Fetcher
 from chiasm_llm.front.intake import CheckedImage
 from chiasm_llm.front.repetition import RepetitionDetector
@@ -26,12 +28,14 @@ from chiasm_llm.messages import (
     EncodersUp,
     Fetch,
     Load,
+    Predict,
     Refused,
     Report,
     Scored,
     Started,
     Submit,
     ToRank,
+    Verified,
 )
 
 log = logging.getLogger(__name__)
@@ -90,6 +94,9 @@ class Requests:
     ) -> None:
         self.load = Load()
         self.tokens: Counter[str] = Counter()
+        counter = partial(observer.metrics.counter, source=DRAFT_SOURCES)
+        self._drafted = counter("draft_tokens_total", "Guessed tokens that steps have verified.")
+        self._accepted = counter("accepted_draft_tokens_total", "Those that were right.")
         self.fetcher = fetcher
         self._observer = observer
         self._send = send
@@ -178,6 +185,10 @@ class Requests:
                 self._send(EncodersUp(count))
             self._send(submit)
 
+    def predict(self, request: OpenRequest, prediction: bytes) -> None:
+        """Call it after `start`."""
+        self._send(Predict(request.id, prediction))
+
     def cancel(self, request: OpenRequest) -> None:
         """Ends the request, and tells its sink nothing."""
         if self._close(request, "cancelled"):
@@ -197,7 +208,10 @@ class Requests:
         for notice in report.notices:
             if (request := self._open.get(notice.request)) is None:
                 continue
-            if isinstance(notice, Fetch):
+            if isinstance(notice, Verified):
+                self._drafted.labels(notice.source).inc(notice.drafted)
+                self._accepted.labels(notice.source).inc(notice.accepted)
+            elif isinstance(notice, Fetch):
                 request.timeline.fetching = request.timeline.fetching or time.monotonic()
                 with request.current():
                     task = asyncio.ensure_future(self._fetch(request, notice))

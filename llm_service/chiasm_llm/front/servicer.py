@@ -68,6 +68,7 @@ class Servicer(llm_pb2_grpc.LlmServiceServicer):
             hidden_size=spec.feature_width,
             encoder_problem=self._requests.fetcher.encoder_problem() if spec.vision else None,
             kernel_fallbacks=ready.fallbacks | self._requests.fetcher.kernel_fallbacks(),
+            speculates=ready.uses_predictions,
             load=msgspec.structs.asdict(self._requests.load),
         )
 
@@ -171,11 +172,23 @@ class _Stream:
                 if upload.is_settled():
                     for waiting in [e for e in self._entries.values() if e.upload is upload]:
                         await self._start(waiting)
+        elif action == "predict":
+            if entry:
+                self._predict(entry, message.predict.prediction_ids[:])
         elif entry:
             self._requests.cancel(entry.request)
             self._emit(request_id, None)
         elif share:
             self._unshare(request_id)
+
+    def _predict(self, entry: _Entry, ids: list[int]) -> None:
+        if entry.submit:
+            entry.submit.prediction_ids[:] = ids
+            return
+        try:
+            self._requests.predict(entry.request, self._intake.check_prediction(ids))
+        except ChiasmError as error:
+            self._requests.fail(entry.request, error)
 
     def _share(self, share_id: int, share: llm_pb2.Share) -> None:
         upload = self._shares[share_id] = Upload(share.images)
@@ -276,6 +289,7 @@ def _generation(submit: llm_pb2.Submit) -> Generation:
         cache_points=submit.cache_points[:],
         adapter=submit.adapter,
         repetition_detection=RepetitionDetection(**detection),
+        prediction_ids=submit.prediction_ids[:],
     )
 
 
@@ -291,6 +305,10 @@ def _fill(update: llm_pb2.Update, event: Event | None) -> None:
         update.token_id = event.id
         if event.finish_reason:
             update.finish_reason = _FINISH_REASONS[event.finish_reason]
+        if event.accepted_prediction_tokens:
+            update.accepted_prediction_tokens = event.accepted_prediction_tokens
+        if event.rejected_prediction_tokens:
+            update.rejected_prediction_tokens = event.rejected_prediction_tokens
         if event.logprobs:
             update.logprobs.CopyFrom(common_pb2.Logprobs(**msgspec.structs.asdict(event.logprobs)))
         if event.prefill:

@@ -118,6 +118,7 @@ class RunnerBuilder:
             wave=None if self.invariant else wave,
             mrope=bool(spec.rope.mrope_section),
             state_blocks=-self.group.least(-self._layout(decoder).state_blocks),
+            log_blocks=-self.group.least(-self._layout(decoder).log_blocks),
             bucketed=bucketed,
             adapters=decoder.adapters is not None,
         )

@@ -23,7 +23,9 @@ class Cache:
                 self.kv[layer] = pool.narrow(1, start, shape.numel()).unflatten(1, shape).unbind(1)
                 start += shape.numel()
             else:
-                self.states[layer] = StateCache.of(self.pool, spec.record_bytes, records)
+                self.states[layer] = StateCache.of(
+                    self.pool, spec.record_bytes, records, spec.log_bytes
+                )
                 records += spec.records
 
     def copy_blocks(self, targets: list[int], sources: list[int]) -> None:

@@ -8,7 +8,7 @@ import msgspec
 from torch import Tensor
 
 from chiasm.core.generation import Token
-from chiasm_llm.messages import Abort, Arrived, EncodersUp, Load, Notice, Report, Submit
+from chiasm_llm.messages import Abort, Arrived, EncodersUp, Load, Notice, Predict, Report, Submit
 from chiasm_llm.rank.distributed.group import Group
 from chiasm_llm.rank.features import FeatureReader
 from chiasm_llm.rank.link import Link
@@ -115,6 +115,8 @@ class Engine:
         for message in messages:
             if isinstance(message, Submit):
                 self._scheduler.add(message)
+            elif isinstance(message, Predict):
+                self._scheduler.predict(message.request, message.prediction)
             elif isinstance(message, Abort):
                 self._scheduler.abort(message.request)
             elif isinstance(message, Arrived):

@@ -33,7 +33,7 @@ class ModelRunner:
             like.new_zeros(tokens, deepstack_levels, spec.hidden, dtype=torch.float32),
             like.new_zeros(tokens, decoder.last_mixer_width),
         )
-        self._sampled = like.new_zeros(packer.chunk_buckets[-1], dtype=torch.int32)
+        self._sampled = like.new_zeros(packer.row_buckets[-1], dtype=torch.int32)
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Inputs, Tensor]] = {}
 
     def forward(
@@ -42,7 +42,7 @@ class ModelRunner:
         fill: Callable[[Tensor, Tensor], None] | None = None,
         score: Callable[[Tensor], None] | None = None,
     ) -> Tensor:
-        """Returns each chunk's logits.
+        """Returns the step's rows of logits.
 
         On rank 0, `fill` writes image rows into the embeddings, and into the DeepStack inputs.
         `score` takes the logits of the plan's scored rows, a few at a time.
@@ -71,7 +71,7 @@ class ModelRunner:
         end = len(plan) - 2 * header.copies
         for start in range(end - header.scored, end, SCORED_ROWS):
             wanted = on_device[start : min(end, start + SCORED_ROWS)]
-            # In a step of one-token chunks, every row has its hidden state already.
+            # In a step of decoding chunks, every row has its hidden state already.
             has_all = not header.shape.query_blocks
             logits = decoder.logits(
                 hidden[wanted] if has_all else decoder.finish(rows, inputs, wanted)
@@ -79,13 +79,16 @@ class ModelRunner:
             if score is not None:
                 score(logits)
             self._on_progress()
-        return decoder.logits(hidden[: self.packer.logit_rows(header.chunks)])[: header.chunks]
+        padded = self.packer.padded(header.logit_rows)
+        if not header.shape.query_blocks and header.logit_rows < header.tokens:
+            hidden = hidden.index_select(0, inputs.last_rows[:padded])
+        return decoder.logits(hidden[:padded])[: header.logit_rows]
 
-    def share_tokens(self, chunks: int, tokens: Tensor | None = None) -> None:
+    def share_tokens(self, rows: int, tokens: Tensor | None = None) -> None:
         """Every rank feeds rank 0's sampled tokens to the next step, on the device."""
         if tokens is not None:
-            self._sampled[:chunks] = tokens
-        self._decoder.group.copy_from_first(self._sampled[:chunks])
+            self._sampled[:rows] = tokens
+        self._decoder.group.copy_from_first(self._sampled[:rows])
 
     def warm_up(self, shapes: list[Shape], *, capture: bool) -> None:
         """Runs each shape once, so that nothing compiles later, and records its graph."""

@@ -27,6 +27,9 @@ from chiasm_llm.scheduling.blocks import BlockPool
 from chiasm_llm.scheduling.budget import step_budget
 from chiasm_llm.scheduling.pages import PagePool
 from chiasm_llm.scheduling.scheduler import Scheduler
+from chiasm_llm.speculation.lookup import Ngrams, Prediction
+from chiasm_llm.speculation.sources import Source
+from chiasm_llm.speculation.speculator import Speculator, fixed_step_cost
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +44,13 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
     device = open_device(name, processes=len(devices))
     group = join_group(config, devices, device, link)
     on_gpu, sharers = device.type == "cuda", devices.count(name)
-    budget = step_budget(options.max_batch_size, on_gpu=on_gpu)
+    draft_tokens = options.max_draft_tokens if options.speculation else 0
+    budget = step_budget(
+        options.max_batch_size,
+        on_gpu=on_gpu,
+        draft_tokens=draft_tokens,
+        invariant=config.compute.batch_invariant,
+    )
     try:
         dtype = choose_dtype(config.compute.dtype, device)
         build = RunnerBuilder(
@@ -80,6 +89,10 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
         follow(runner, group)
 
     arena = map_arena(spec, config.arena_fd)
+    sampler = Sampler(checkpoint, spec.decoder.vocab, decoder.kernels)
+    every: list[Source] = [Prediction(), sampler.grammars, Ngrams()]
+    sources = [source for source in every if options.drafts_from(source.name)]
+    step_cost = fixed_step_cost(on_gpu=on_gpu, has_experts=spec.decoder.experts is not None)
     scheduler = Scheduler(
         budget,
         BlockPool(blocks),
@@ -88,8 +101,9 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
         prefix_caching=options.prefix_caching,
         rope_switch=spec.decoder.rope.switch,
         state_blocks=packer.state_blocks,
+        log_blocks=packer.log_blocks,
+        drafter=Speculator(sources, draft_tokens, step_cost) if sources else None,
     )
-    sampler = Sampler(checkpoint, spec.decoder.vocab, decoder.kernels)
     engine = Engine(scheduler, runner, FeatureReader(arena, device), sampler, group, link)
     log.info(
         "the KV cache holds %d tokens; CUDA graphs are %s",
@@ -99,7 +113,9 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
     limit, reason = longest_request(
         options, blocks - packer.state_blocks, spec.decoder.max_positions
     )
-    link.send(Ready(limit, reason, build.precision(decoder), fallbacks))
+    link.send(
+        Ready(limit, reason, build.precision(decoder), fallbacks, options.drafts_from("prediction"))
+    )
     engine.run(overlap=on_gpu and not config.compute.eager_mode)
 
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 # However many requests decode, a step has room for this many prompt tokens.
 _MIN_PREFILL_TOKENS = 128
+# Drafts fill a step up to this many rows, on a CPU and on a GPU. By then its time grows with its
+# rows, and each further size would cost a CUDA graph.
+_RUN_ROWS = (64, 384)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +20,7 @@ class Budget:
     tokens_while_decoding: int
     # Tokens cut from that limit when only one prompt needs prefill, to keep decode latency low.
     single_prompt_cut: int = 0
-    # Chunks of more than one token. It bounds the attention tables of each CUDA graph.
+    # Chunks that are not decoding. It bounds the attention tables of each CUDA graph.
     prefills: int = 16
     # Snapshots of recurrent state to write: three for each such chunk, as a chat prompt needs.
     snapshots: int = 48
@@ -31,14 +34,32 @@ class Budget:
     lookahead_steps: int = 2
     # The shortest run of text for which a request waits while another request computes it.
     min_shared_tokens: int = 64
+    # The batch rows that decoding chunks of several tokens may fill. 0 if each has only one.
+    run_rows: int = 0
+    # Whether each token must be computed in the same way, whatever else runs. A prompt is then cut
+    # only where a block ends, and an answer's tokens always go in decoding chunks.
+    invariant: bool = False
+
+    @property
+    def decode_rows(self) -> int:
+        """The most tokens in decoding chunks, and the most rows of logits."""
+        return max(self.requests, self.run_rows)
 
 
-def step_budget(requests: int, *, on_gpu: bool) -> Budget:
+def step_budget(
+    requests: int, *, on_gpu: bool, draft_tokens: int = 0, invariant: bool = False
+) -> Budget:
+    """`draft_tokens` is the length of the longest draft."""
     least = requests + _MIN_PREFILL_TOKENS
+    run_rows = _RUN_ROWS[on_gpu]
+    if not invariant:
+        run_rows = min(run_rows, requests * (1 + draft_tokens)) if draft_tokens else 0
     if not on_gpu:
         return Budget(
             requests=requests,
             tokens=max(1024, least),
+            run_rows=run_rows,
+            invariant=invariant,
             tokens_while_decoding=max(256, least),
             # Small steps beside the vision tower would only take the cores from it.
             wait_for_rows=True,
@@ -49,6 +70,8 @@ def step_budget(requests: int, *, on_gpu: bool) -> Budget:
     return Budget(
         requests=requests,
         tokens=max(4096, least),
+        run_rows=run_rows,
+        invariant=invariant,
         tokens_while_decoding=while_decoding,
         single_prompt_cut=min(512, while_decoding - least),
         # Every step reads all the weights, which a shorter chunk does not repay.

@@ -37,11 +37,18 @@ class CacheManager:
     """
 
     def __init__(
-        self, pool: BlockPool, block_tokens: int, state_blocks: int, *, prefix_caching: bool
+        self,
+        pool: BlockPool,
+        block_tokens: int,
+        state_blocks: int,
+        log_blocks: int,
+        *,
+        prefix_caching: bool,
     ) -> None:
         self.pool = pool
         self._block_tokens = block_tokens
         self._state_blocks = state_blocks
+        self._log_blocks = log_blocks
         self._prefix_caching = prefix_caching
         self._copies: dict[int, int] = {}
 
@@ -122,6 +129,21 @@ class CacheManager:
             sequence.blocks.extend(block)
         return True
 
+    def room_for_draft(self, sequence: SequenceState, tokens: int, reserved: int) -> int:
+        """Returns how many of a draft's tokens fit. It leaves `reserved` blocks free."""
+        slots = len(sequence.blocks) * self._block_tokens - sequence.known
+        new_kv = max(0, -((slots - tokens) // self._block_tokens))
+        new_log = self._log_blocks - len(sequence.draft_log)
+        if not new_kv + new_log:
+            return tokens
+        if new_kv + new_log + reserved > self.pool.free:
+            return 0 if new_log else min(tokens, slots)
+        taken = self.pool.acquire((), new_kv + new_log)
+        assert taken
+        sequence.blocks.extend(taken[:new_kv])
+        sequence.draft_log.extend(taken[new_kv:])
+        return tokens
+
     def take_copies(self) -> dict[int, int]:
         copies, self._copies = self._copies, {}
         return copies
@@ -130,7 +152,7 @@ class CacheManager:
         """Chooses the lengths after which later prompts are most likely to differ from this one."""
         if not self._state_blocks or not self.caches(sequence):
             return
-        size, last = self._block_tokens, sequence.prompt_tokens - 1
+        size, last = self._block_tokens, sequence.cut_before(sequence.prompt_tokens - 1)
         messages, pictures = sequence.cache_points, sequence.picture_ends()
         likeliest = [
             *sequence.snapshot_points,  # promised to requests that wait for this one
@@ -174,7 +196,13 @@ class CacheManager:
                 held += source
             sequence.resume_from = None
             chunk.state = StatePlan(source, sequence.state, [])
-            for length in sequence.snapshot_points if chunk.count > 1 else ():
+            if sequence.draft_log:
+                chunk.state.log, chunk.state.replayed = sequence.draft_log, sequence.logged
+                sequence.logged = 0
+                if not chunk.draft:
+                    held += sequence.draft_log
+                    sequence.draft_log = array("i")
+            for length in () if chunk.decoding else sequence.snapshot_points:
                 if (
                     chunk.start < length <= chunk.start + chunk.count
                     and most_snapshots
@@ -187,9 +215,9 @@ class CacheManager:
                     most_snapshots -= 1
         self.pool.release(held)
 
-    def publish(self, chunk: Chunk) -> None:
-        """Finite logits at a chunk's end vouch for all the KV and state that led to them."""
-        sequence, stop = chunk.sequence, chunk.start + chunk.count
+    def publish(self, chunk: Chunk, stop: int) -> None:
+        """Finite logits after `stop` tokens vouch for all the KV and state that led to them."""
+        sequence = chunk.sequence
         if self.caches(sequence):
             name = sequence.prefixes.name
             for length in sequence.prefixes.lengths(sequence.published, stop):
@@ -210,11 +238,12 @@ class CacheManager:
                 self._copies.pop(block, None)
         if sequence.resume_from and sequence.resume_from is not sequence.state:
             self.pool.release(sequence.resume_from)
-        self.pool.release(sequence.state)
+        self.pool.release(sequence.state + sequence.draft_log)
         # Its snapshots are then as recent as the KV that they go with, however long it ran.
         for snapshot in reversed(sequence.snapshots):
             self.pool.touch_snapshot(snapshot)
         self.pool.release(reversed(sequence.blocks))
         sequence.blocks, sequence.state, sequence.resume_from = array("i"), array("i"), None
         sequence.snapshot_points, sequence.snapshots = [], []
-        sequence.computed = sequence.published = 0
+        sequence.draft_log = array("i")
+        sequence.computed = sequence.published = sequence.logged = 0

@@ -16,6 +16,9 @@ class PagePool:
     It cannot deadlock. A waiting request keeps its pages until it gets cache blocks, so waiting
     requests together must leave a quarter alone. A running request has blocks for its whole prompt,
     so it uses up whatever pages it gets, and that quarter always comes free for it.
+
+    That is not so for a prompt that may be cut only at some lengths: it keeps the pages since the
+    last cut until it has those up to the next. Such a request gets any page that is free.
     """
 
     def __init__(self, total: int, page_rows: int) -> None:
@@ -65,7 +68,10 @@ class PagePool:
                     break
                 # Each call makes the encoder decode the picture again, so none is tiny.
                 least = min(len(runs[0]), self._quarter if running else self._half)
-                if (own_room := self._half - self._held[sequence]) < least:
+                own_room = self._half - self._held[sequence]
+                if self._is_stalled(sequence):
+                    least, own_room = 1, max(1, own_room)
+                if own_room < least:
                     break
                 room = self.free
                 if not running:
@@ -77,6 +83,17 @@ class PagePool:
             if not runs:
                 del self._wanted[sequence]
         return fetches
+
+    def deadlocked(self) -> SequenceState | None:
+        """A request that must end for others to go on. Ask only if no step runs, or can."""
+        if self._free or self._awaited:
+            return None
+        return max(filter(self._is_stalled, self._wanted), key=self._held.__getitem__, default=None)
+
+    def _is_stalled(self, sequence: SequenceState) -> bool:
+        """Whether a running request needs more pages to reach its next cut."""
+        distance = self._wanted[sequence][0][0].position - sequence.computed
+        return bool(sequence.blocks) and sequence.cut_multiple > max(1, distance)
 
     def arrived(self, ticket: int, float32: bytes | None) -> None:
         if part := self._awaited.pop(ticket, None):

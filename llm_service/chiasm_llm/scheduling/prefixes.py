@@ -14,9 +14,16 @@ class Prefixes:
     """
 
     def __init__(
-        self, keys: "array[int]", marks: Iterable[int], block_tokens: int, salt: str
+        self,
+        keys: "array[int]",
+        marks: Iterable[int],
+        block_tokens: int,
+        salt: str,
+        answer_start: int | None = None,
     ) -> None:
+        """With `answer_start`, later tokens are not the same as those tokens in a prompt."""
         self.keys = keys
+        self._answer_start = answer_start
         self._block_tokens = block_tokens
         self._marks = sorted({mark for mark in marks if mark % block_tokens})
         self._salt = hashlib.sha256(salt.encode()).digest()
@@ -61,5 +68,7 @@ class Prefixes:
 
     def _extend(self, blocks: int, tokens: int) -> bytes:
         start = blocks * self._block_tokens
-        keys = self.keys[start : start + tokens]
-        return hashlib.sha256(self._chain[blocks] + keys.tobytes()).digest()
+        keys = self.keys[start : start + tokens].tobytes()
+        if self._answer_start is not None and 0 <= self._answer_start - start < tokens:
+            keys += (self._answer_start - start).to_bytes(2)
+        return hashlib.sha256(self._chain[blocks] + keys).digest()

@@ -31,7 +31,10 @@ class FeatureSlice:
 class SequenceState:
     """One request's tokens, of which a first part is computed. Steps close the gap."""
 
-    def __init__(self, submit: Submit, block_tokens: int, *, has_state: bool) -> None:
+    def __init__(
+        self, submit: Submit, block_tokens: int, *, has_state: bool, invariant: bool = False
+    ) -> None:
+        """`invariant` is the `Budget`'s."""
         self.id = submit.request
         self.prompt_tokens = submit.prompt_tokens
         self.limit = submit.limit
@@ -45,18 +48,25 @@ class SequenceState:
         self.weight = submit.tenant_weight
         self.priority: float = submit.priority
         self.tokens = array("i", submit.tokens)
-        self.cache_points = submit.cache_points if has_state else []
+        # Its prompt is cut into chunks, and taken from the cache, only at multiples of this.
+        self.cut_multiple = block_tokens if invariant else 1
+        self.cache_points = list(map(self.cut_before, submit.cache_points)) if has_state else []
         # The last mark lets the same prompt, asked again, compute a single token.
-        marks = [*self.picture_ends(), *self.cache_points, self.prompt_tokens - 1]
+        marks = [*self.picture_ends(), *self.cache_points, self.cut_before(self.prompt_tokens - 1)]
         # Each adapter computes other keys and values from the same tokens.
         self.adapter, salt = submit.adapter, f"{submit.adapter} {submit.cache_salt}"
-        self.prefixes = Prefixes(array("q", submit.keys), marks, block_tokens, salt)
+        # The decode kernels round differently, so a prompt must then not reuse an answer's KV.
+        answer_start = self.prompt_tokens if invariant else None
+        self.prefixes = Prefixes(array("q", submit.keys), marks, block_tokens, salt, answer_start)
         # The positions whose logits are still to score the prompt's next token.
-        self.unscored = range(0 if self.sampling.prompt_logprobs is None else marks[-1])
+        self.unscored = range(
+            0 if self.sampling.prompt_logprobs is None else self.prompt_tokens - 1
+        )
         # M-RoPE: three axes for each position up to the last picture's end. Later positions are
         # equal on all axes, and shifted by the delta.
         self.mrope_positions = array("i", submit.mrope_positions)
         self.mrope_delta = submit.mrope_delta
+        self.prediction = submit.prediction
 
         # Empty while it waits. Each start makes a new array, by which a step in flight can tell
         # that its chunk was preempted.
@@ -67,7 +77,11 @@ class SequenceState:
         # The lengths at which it means to save a snapshot, and the snapshots that it has used.
         self.snapshot_points: list[int] = []
         self.snapshots: list[array[int]] = []
-        # Positions that are cached or in launched steps. While it waits: those it expects cached.
+        # While it has drafts: the blocks of its draft log, and the accepted tokens that wait there.
+        self.draft_log = array("i")
+        self.logged = 0
+        # Positions that are cached or in launched steps, without draft tokens that may yet be
+        # rejected. While it waits: those it expects cached.
         self.computed = 0
         # Whether its prefill is all planned, so that each step adds one token.
         self.decoding = False
@@ -75,10 +89,12 @@ class SequenceState:
         self.rope_offset = 0
         # Positions whose prefixes were offered to the cache.
         self.published = 0
-        # Tokens that launched steps have sampled but the host has not read, and the batch row of
-        # the last one.
+        # Tokens that launched steps have sampled but the host has not read, and the row of logits
+        # of the last one.
         self.unread = 0
         self.unread_row = 0
+        # Whether a launched step holds a draft, so that nobody knows how long the sequence is.
+        self.verifying = False
         # The feature rows that are not yet computed, in order.
         self.slices: deque[FeatureSlice] = deque()
         self.ended = False
@@ -92,8 +108,12 @@ class SequenceState:
         """How many positions may come from the cache, since nothing needs their logits."""
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
+    def cut_before(self, length: int) -> int:
+        """The last length up to this one at which the prompt may be cut."""
+        return length - length % self.cut_multiple
+
     def picture_ends(self) -> list[int]:
-        return [span.position + span.length for span in self.spans]
+        return [self.cut_before(span.position + span.length) for span in self.spans]
 
     def has_rows(self, start: int, stop: int) -> bool:
         """Whether any of these positions holds a feature row."""

@@ -25,7 +25,9 @@ def sequence(prompt, resumed=(), **sampling):
 
 
 def step_of(sequences):
-    return Step({}, [Chunk(each, 0, 1, 0, array("i"), array("i"), True) for each in sequences])
+    return Step(
+        {}, [Chunk(each, 0, 1, 0, array("i"), array("i"), True, True) for each in sequences]
+    )
 
 
 def defined(each, logits):

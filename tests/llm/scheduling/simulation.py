@@ -1,16 +1,18 @@
 """A front and a device for the scheduler, in which any misplaced value changes an answer."""
 
-import itertools
+import functools
 import zlib
 from array import array
 from collections import deque
 
 from chiasm.core.generation import Sampling, Span
-from chiasm_llm.messages import DropFetches, Fetch, Started, Submit
+from chiasm_llm.messages import DropFetches, Fetch, Refused, Started, Submit
 from chiasm_llm.scheduling.blocks import BlockPool
 from chiasm_llm.scheduling.budget import Budget
 from chiasm_llm.scheduling.pages import PagePool
 from chiasm_llm.scheduling.scheduler import Scheduler
+from chiasm_llm.scheduling.step import Draft
+from chiasm_llm.scheduling.verifier import Proposal
 
 BLOCK, PAGE_ROWS = 4, 6
 # A token that makes everything after it NaN, for which None stands.
@@ -31,9 +33,14 @@ def first_state(salt, rope_offset):
     return zlib.crc32(salt.encode()) + rope_offset
 
 
-def fold(state, key):
-    """The state after a token, which is also its KV: a digest of it and all before it."""
-    return None if state is None or key == POISON else zlib.crc32(b"%d %d" % (state, key))
+def fold(state, key, rounding=0):
+    """The state after a token, which is also its KV: a digest of it and all before it.
+
+    Under batch invariance, `rounding` is how the decode kernels differ from the prefill kernels.
+    """
+    if state is None or key == POISON:
+        return None
+    return zlib.crc32(b"%d %d %d" % (state, key, rounding))
 
 
 def next_token(kv):
@@ -67,29 +74,61 @@ class Job:
         # The keys at the rows that were scored.
         self.scored = []
         self.answer, self.ended, self.aborted = [], False, False
+        self.accepted = self.rejected = 0
         # Its first start's cached tokens, the step of that start, and its calls to the encoder.
         self.cached, self.started, self.fetches = None, None, 0
 
-    def expected(self, rope_switch):
+    def expected(self, rope_switch, invariant):
         """Its answer when it is computed alone, and without a cache."""
         keys, kv, ends = self.keys.copy(), [], {-1, *self.submit.stop_token_ids}
         while len(keys) < self.submit.limit:
             if not kv or len(keys) - 1 == rope_switch:
                 offset = rope_switch if rope_switch and len(keys) > rope_switch else 0
-                start = first_state(self.submit.cache_salt, offset)
-                kv = list(itertools.accumulate(keys, fold, initial=start))[1:]
+                state, kv = first_state(self.submit.cache_salt, offset), []
+                for position, key in enumerate(keys):
+                    kv.append(state := fold(state, key, invariant and position >= len(self.keys)))
             keys.append(next_token(kv))
-            kv.append(fold(kv[-1], keys[-1]))
+            kv.append(fold(kv[-1], keys[-1], invariant))
             if keys[-1] in ends:
                 break
         return keys[len(self.keys) :]
+
+
+class RandomDrafter:
+    """Drafts pieces of the right answers, some spoilt, without regard to any limit but its own."""
+
+    def __init__(self, world, rng):
+        self.world, self.rng = world, rng
+
+    def propose(self, decodes, rows):
+        rng, drafts = self.rng, {}
+        for sequence in decodes:
+            if rows > 0 and rng.random() < 0.7:
+                expected = self.world.expected(self.world.jobs[sequence.id])
+                right = expected[sequence.known - sequence.prompt_tokens :] + [1] * 9
+                tokens = [
+                    token if token > STOP and rng.random() < 0.85 else rng.choice([1, POISON])
+                    for token in right[: rng.randint(1, min(rows, 2 * BLOCK + 1))]
+                ]
+                drafts[sequence], rows = Draft("prediction", tokens), rows - len(tokens)
+        return Proposal(drafts, rng.random() < 0.5)
+
+    def forget(self, sequence):
+        assert sequence.ended
 
 
 class World:
     """Plays the front and the device. A launched step runs as late as it could."""
 
     def __init__(
-        self, blocks=64, pages=16, limits=None, overlap=True, rope_switch=None, state_blocks=0
+        self,
+        blocks=64,
+        pages=16,
+        limits=None,
+        overlap=True,
+        rope_switch=None,
+        state_blocks=0,
+        drafter=lambda world: None,
     ):
         self.budget = limits or budget()
         self.blocks, self.pages = BlockPool(blocks), PagePool(pages, PAGE_ROWS)
@@ -101,11 +140,16 @@ class World:
             prefix_caching=True,
             rope_switch=rope_switch,
             state_blocks=state_blocks,
+            log_blocks=min(2, state_blocks),
+            drafter=drafter(self),
         )
         self.rope_switch, self.overlap, self.state_blocks = rope_switch, overlap, state_blocks
         self.jobs, self.steps, self.computed_tokens, self.snapshots = [], 0, 0, []
         self.memory = [[None] * BLOCK for _ in range(blocks)]
         self.arena, self.fetches, self.sampled, self.launched = {}, [], [], None
+        self.expected = functools.cache(
+            lambda job: job.expected(rope_switch, self.budget.invariant)
+        )
 
     def add(self, parts, max_tokens, stops=True, **fields):
         self.jobs.append(job := Job(len(self.jobs), parts, max_tokens, stops, fields))
@@ -123,6 +167,9 @@ class World:
             job = self.jobs[notice.request]
             if isinstance(notice, Started) and job.started is None:
                 job.cached, job.started = notice.cached_tokens, self.steps
+            elif isinstance(notice, Refused):
+                assert self.budget.invariant and "--feature-buffer-mib" in notice.message
+                self.abort(job)
             elif isinstance(notice, DropFetches):
                 self.fetches = [f for f in self.fetches if f[0] is not job]
             elif isinstance(notice, Fetch):
@@ -155,8 +202,10 @@ class World:
         if step:
             counts = [chunk.count for chunk in step.chunks]
             assert min(counts) > 0 and sum(counts) <= self.budget.tokens
-            assert counts == sorted(counts, key=lambda count: count > 1)
-            assert sum(count > 1 for count in counts) <= self.budget.prefills
+            kinds = [chunk.decoding for chunk in step.chunks]
+            assert kinds == sorted(kinds, reverse=True)
+            assert kinds.count(False) <= self.budget.prefills
+            assert sum(counts[: sum(kinds)]) + kinds.count(False) <= self.budget.decode_rows
             assert len(counts) <= self.budget.requests
             self.computed_tokens += sum(counts)
         meanwhile()
@@ -174,6 +223,8 @@ class World:
                 assert not job.ended
                 job.answer.append(-1 if token is None else token.id)
                 job.ended = token is None or token.finish_reason is not None
+                job.accepted += token.accepted_prediction_tokens if token else 0
+                job.rejected += token.rejected_prediction_tokens if token else 0
 
     def execute(self, step, tables):
         self.check_no_races(step, tables)
@@ -194,14 +245,29 @@ class World:
                 state = [state, *kv][-1]
             elif chunk.state.source:
                 state = self.load_state(chunk.state.source)
+            rounding = self.budget.invariant and chunk.decoding
+            assert chunk.decoding or not self.budget.invariant or chunk.start % BLOCK == 0
+            if chunk.state and chunk.state.replayed:
+                for key in self.load_log(chunk.state.log)[: chunk.state.replayed]:
+                    state = fold(state, key, rounding)
+            known = chunk.start + chunk.count - chunk.drafted
             for position in range(chunk.start, chunk.start + chunk.count):
-                kv.append(state := fold(state, next(inputs)))
+                kv.append(state := fold(state, next(inputs), rounding))
                 self.memory[table[position // BLOCK]][position % BLOCK] = state
+                if position >= known - 1:
+                    self.sampled.append(next_token(kv))
             if chunk.state:
-                for length, blocks in [*chunk.state.snapshots, (len(kv), chunk.state.target)]:
+                for block in chunk.state.log if chunk.draft else ():
+                    self.memory[block] = [("log", chunk.tokens[-chunk.drafted :])] * BLOCK
+                for length, blocks in [*chunk.state.snapshots, (known, chunk.state.target)]:
                     self.store_state(blocks, kv[length - 1])
                 self.snapshots += [(chunk.sequence.id, n) for n, _ in chunk.state.snapshots]
-            self.sampled.append(next_token(kv))
+        assert len(self.sampled) == step.logit_rows
+
+    def load_log(self, blocks):
+        kind, keys = self.memory[blocks[0]][0]
+        assert all(self.memory[block] == [(kind, keys)] * BLOCK for block in blocks)
+        return keys
 
     def store_state(self, blocks, state):
         assert len(blocks) == self.state_blocks
@@ -224,11 +290,15 @@ class World:
             assert bool(chunk.state) == bool(self.state_blocks)
             if plan := chunk.state:
                 lengths = [length for length, _ in plan.snapshots]
-                assert lengths == sorted(set(lengths)) and (chunk.count > 1 or not lengths)
+                assert lengths == sorted(set(lengths)) and not (chunk.decoding and lengths)
                 assert all(chunk.start < length <= stop for length in lengths)
                 assert (plan.source is None) == (chunk.start == 0)
                 read += plan.source if plan.source and plan.source != plan.target else []
-                written += [*plan.target, *(b for _, blocks in plan.snapshots for b in blocks)]
+                written += [
+                    *plan.target,
+                    *plan.log,
+                    *(b for _, blocks in plan.snapshots for b in blocks),
+                ]
                 snapshots += len(lengths)
             reads += read
             writes += written
@@ -257,7 +327,7 @@ class World:
         assert sorted(self.blocks.acquire((), self.blocks.total)) == list(range(self.blocks.total))
         self.blocks.release(range(self.blocks.total))
         for job in self.jobs:
-            expected = job.expected(self.rope_switch)
+            expected = self.expected(job)
             assert job.answer == (expected[: len(job.answer)] if job.aborted else expected)
             scored = [] if job.submit.sampling.prompt_logprobs is None else job.keys[:-1]
             cut_short = job.aborted or -1 in job.answer

@@ -1,11 +1,12 @@
 """The scheduler against a simulated device, under random arrivals, aborts and late features."""
 
+import dataclasses
 import random
 
 import pytest
 
 from chiasm_llm.scheduling.budget import step_budget
-from tests.llm.scheduling.simulation import BLOCK, PAGE_ROWS, POISON, World, budget
+from tests.llm.scheduling.simulation import BLOCK, PAGE_ROWS, POISON, RandomDrafter, World, budget
 
 
 def random_parts(rng, most):
@@ -23,22 +24,26 @@ def random_parts(rng, most):
     return parts, length
 
 
-def random_world(rng, state_blocks):
+def random_world(rng, state_blocks, drafts, invariant):
     requests = rng.randint(1, 10)
-    while_decoding = requests + rng.randint(1, 12)
+    while_decoding = requests + rng.randint(BLOCK if invariant else 1, 12)
+    cuts = while_decoding - requests - (BLOCK - 1) * invariant
     limits = budget(
         requests=requests,
         prefills=rng.randint(1, 4),
         tokens=requests + 30,
         tokens_while_decoding=while_decoding,
-        single_prompt_cut=rng.randrange(while_decoding - requests),
+        single_prompt_cut=rng.randrange(cuts),
         snapshots=rng.choice([1, 3, 48]),
         wait_for_rows=rng.random() < 0.3,
         min_partial_tokens=rng.choice([0, 14, 99]),
         token_multiple=rng.choice([1, 4, 16]),
         lookahead_steps=rng.randint(1, 4),
         min_shared_tokens=rng.choice([2, 8]),
+        invariant=invariant,
     )
+    if drafts or invariant:
+        limits = dataclasses.replace(limits, run_rows=while_decoding - limits.single_prompt_cut)
     return World(
         blocks=rng.choice([6, 12, 30, 200]) + state_blocks,
         pages=rng.choice([2, 3, 5, 16]),
@@ -46,19 +51,23 @@ def random_world(rng, state_blocks):
         overlap=rng.random() < 0.75,
         rope_switch=rng.choice([None, 14]),
         state_blocks=state_blocks,
+        drafter=lambda world: RandomDrafter(world, rng) if drafts else None,
     )
 
 
 @pytest.mark.parametrize("state_blocks", [0, 1, 3])
-@pytest.mark.parametrize("batch", range(3))
-def test_every_request_ends_with_its_own_answer_and_nothing_leaks(batch, state_blocks):
-    for seed in range(20 * batch, 20 * batch + 20):
+@pytest.mark.parametrize("mode", ["", "drafts", "drafts, invariant"])
+def test_every_request_ends_with_its_own_answer_and_nothing_leaks(mode, state_blocks):
+    jobs = []
+    for seed in range(20 if mode else 30):
         print("seed", seed)
-        run_at_random(random.Random(seed), state_blocks)
+        jobs += run_at_random(random.Random(f"{mode}{seed}"), state_blocks, mode)
+    assert any(job.accepted and job.rejected for job in jobs) == bool(mode)
 
 
-def run_at_random(rng, state_blocks):
-    world, tenants = random_world(rng, state_blocks), rng.choice(["a", "abc"])
+def run_at_random(rng, state_blocks, mode):
+    world = random_world(rng, state_blocks, "drafts" in mode, "invariant" in mode)
+    tenants = rng.choice(["a", "abc"])
     room = (world.blocks.total - state_blocks) * BLOCK
 
     def add():
@@ -91,6 +100,25 @@ def run_at_random(rng, state_blocks):
         events()
         world.step(events)
     world.run()
+    return world.jobs
+
+
+@pytest.mark.parametrize("state_blocks", [0, 3])
+def test_under_invariance_a_prompt_reuses_whole_blocks_of_prompts_only(state_blocks):
+    world = World(limits=budget(invariant=True), state_blocks=state_blocks)
+    prompt = [1, (0, 9)]
+    first = world.add(prompt, 12, stops=False)
+    world.settle()
+    again, next_turn = world.add(prompt, 3), world.add([*prompt, *first.answer, 2], 3)
+    world.run()
+    assert again.cached == next_turn.cached == 2 * BLOCK
+
+
+def test_under_invariance_pictures_that_overfill_the_buffer_within_a_block_are_refused():
+    world = World(limits=budget(invariant=True), pages=2)
+    crowded, long = world.add([(n, 1) for n in range(4)], 2), world.add([1, (0, 40), (1, 40)], 2)
+    world.run()
+    assert crowded.aborted and not long.aborted
 
 
 def test_a_full_cache_preempts_and_all_finish():

@@ -58,13 +58,19 @@ def head_part(head, PART: tl.constexpr, L: tl.constexpr):
 @triton.jit
 def load_gates(gates, rates, dt_bias, head, inside, L: tl.constexpr):
     """Beta and the log decay. Both are 0 outside, which leaves the state as it is."""
-    beta = tl.sigmoid(tl.load(gates + head, inside, 0.0).to(tl.float32))
-    a = tl.load(gates + L.heads + head, inside, 0.0).to(tl.float32) + tl.load(dt_bias + head)
+    b, a = tl.load(gates + head, inside, 0.0), tl.load(gates + L.heads + head, inside, 0.0)
+    beta, decay = activate_gates(b, a, tl.load(rates + head), tl.load(dt_bias + head))
+    return tl.where(inside, beta, 0.0), tl.where(inside, decay, 0.0)
+
+
+@triton.jit
+def activate_gates(b, a, rate, dt_bias):
+    a = a.to(tl.float32) + dt_bias
     # Softplus. The series keeps small values, which 1 + exp(a) would round away.
     small = tl.exp(-tl.abs(a))
     series = small * (1.0 - small * (0.5 - small / 3.0))
     softplus = tl.maximum(a, 0.0) + tl.where(small < 0.01, series, tl.log(1.0 + small))
-    return tl.where(inside, beta, 0.0), tl.where(inside, tl.load(rates + head) * softplus, 0.0)
+    return tl.sigmoid(b.to(tl.float32)), rate * softplus
 
 
 @triton.jit

@@ -1,14 +1,18 @@
-"""DeltaNet's decode kernel, which reads and writes each state once."""
+"""DeltaNet's decode kernel, which reads and writes each state once, however many tokens it takes.
+
+Replayed, known and draft tokens all pass through one loop. So a token's result is the same bit for
+bit, alone or among others.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_kernels.recurrent import DeltaNetWeights, StateCache, StateMetadata
+from chiasm_kernels.recurrent import LOGGED_GATES, DeltaNetWeights, StateCache, StateMetadata
 from chiasm_kernels.triton_ops.delta_net.common import (
+    activate_gates,
     head_part,
     layout_of,
-    load_gates,
     locate_record,
     silu,
 )
@@ -31,64 +35,111 @@ def _load_taps(conv, history, has_history, head, PART: tl.constexpr, L: tl.const
 
 
 @triton.jit
-def _convolve_token(taps, new, L: tl.constexpr):
-    weights, earlier = taps
-    total = new.to(tl.float32) * weights[L.width - 1].to(tl.float32)
+def _convolve_token(weights, earlier, new, L: tl.constexpr):
+    """The result, and the inputs that the next token needs."""
+    total, kept = new.to(tl.float32) * weights[L.width - 1].to(tl.float32), ()
     for tap in tl.static_range(L.width - 1):
         total += earlier[tap].to(tl.float32) * weights[tap].to(tl.float32)
-    return silu(total)
+        if tap > 0:
+            kept += (earlier[tap],)  # type: ignore[assignment]
+    kept += (new,)  # type: ignore[assignment]
+    return silu(total), kept
 
 
 @triton.jit
-def _shift_history(history, taps, new, head, PART: tl.constexpr, L: tl.constexpr):
+def _save_history(history, earlier, head, PART: tl.constexpr, L: tl.constexpr):
     _channels, places = head_part(head, PART, L)
-    for tap in tl.static_range(L.width - 2):
-        tl.store(history + tap * L.history + places, taps[1][tap + 1])
-    tl.store(history + (L.width - 2) * L.history + places, new)
+    for tap in tl.static_range(L.width - 1):
+        tl.store(history + tap * L.history + places, earlier[tap])
+
+
+@triton.jit
+def _load_part(x, entry, logged, exists, head, PART: tl.constexpr, L: tl.constexpr):
+    channels, places = head_part(head, PART, L)
+    return tl.load(tl.where(logged, entry + places, x + channels), exists, 0.0)
+
+
+@triton.jit
+def _load_token(x, gates, entry, logged, exists, head, L: tl.constexpr):
+    """A token's q, k, v, b, a and z: from its log `entry`, or else from its batch row."""
+    z = x + L.channels + head * L.value_size + tl.arange(0, L.value_size)
+    return (
+        _load_part(x, entry, logged, exists, head, 0, L),
+        _load_part(x, entry, logged, exists, head, 1, L),
+        _load_part(x, entry, logged, exists, head, 2, L),
+        tl.load(tl.where(logged, entry + L.history, gates + head), exists, 0.0),
+        tl.load(tl.where(logged, entry + L.history + 1, gates + L.heads + head), exists, 0.0),
+        tl.load(z, exists & (not logged), 0.0),
+    )
+
+
+@triton.jit
+def _log_token(entry, token, head, L: tl.constexpr):
+    for part in tl.static_range(3):
+        tl.store(entry + head_part(head, part, L)[1], token[part])
+    tl.store(entry + L.history, token[3])
+    tl.store(entry + L.history + 1, token[4])
 
 
 @triton.jit(do_not_specialize=["first_record"])
 def _decode(
-    out, qkvz, gates, conv, rates, dt_bias, norm, matrices, histories, blocks, decodes,
-    x_stride, gate_stride, block_words, first_record, eps, L: tl.constexpr, PDL: tl.constexpr,
+    out, qkvz, gates, conv, rates, dt_bias, norm, matrices, histories, blocks, decodes, drafts,
+    x_stride, gate_stride, block_words, first_record, eps, L: tl.constexpr,
+    LOGS_PER_BLOCK: tl.constexpr, LOG: tl.constexpr, ENTRY: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Every load comes before the first reduction, since none can move across its barrier."""
-    head, row = tl.program_id(0), tl.program_id(1)
-    real = tl.load(decodes + 4 * row) > 0
-    source, target = tl.load(decodes + 4 * row + 1), tl.load(decodes + 4 * row + 2)
-    record, resumes = first_record + head, real & (source >= 0)
+    """A token is loaded while the one before it is computed: no load moves across a reduction."""
+    head, at = tl.program_id(0), 4 * tl.program_id(1)
+    first_row, known = tl.load(decodes + at), tl.load(decodes + at + 1)
+    source, target = tl.load(decodes + at + 2), tl.load(decodes + at + 3)
+    count, replayed = known + tl.load(drafts + at), tl.load(drafts + at + 1)
+    log_table = tl.load(drafts + at + 2)
+    record, resumes = first_record + head, (known > 0) & (source >= 0)
     matrix, history = locate_record(matrices, histories, blocks, source, record, block_words, L)
     saved, inputs = locate_record(matrices, histories, blocks, target, record, block_words, L)
+    block = tl.load(blocks + log_table + record // LOGS_PER_BLOCK, log_table >= 0, 0).to(tl.int64)
+    log = histories + block * block_words * L.per_word + record % LOGS_PER_BLOCK * LOG
     columns = tl.arange(0, L.value_size)
     cells = tl.arange(0, L.key_size)[:, None] * L.value_size + columns[None, :]
     # An earlier step wrote the state, so it can load while the projection still runs.
     state = tl.load(matrix + cells, resumes, 0.0, eviction_policy="evict_first")
-    q_taps = _load_taps(conv, history, resumes, head, 0, L)
-    k_taps = _load_taps(conv, history, resumes, head, 1, L)
-    v_taps = _load_taps(conv, history, resumes, head, 2, L)
+    q_weights, q_earlier = _load_taps(conv, history, resumes, head, 0, L)
+    k_weights, k_earlier = _load_taps(conv, history, resumes, head, 1, L)
+    v_weights, v_earlier = _load_taps(conv, history, resumes, head, 2, L)
     gain = tl.load(norm + columns).to(tl.float32)
+    rate, bias = tl.load(rates + head), tl.load(dt_bias + head)
     await_inputs(PDL)
-    if not real:
+    if known == 0:
         return
-    x = qkvz + row * x_stride
-    new_q, new_k = tl.load(x + head_part(head, 0, L)[0]), tl.load(x + head_part(head, 1, L)[0])
-    new_v = tl.load(x + head_part(head, 2, L)[0])
-    z = tl.load(x + L.channels + head * L.value_size + columns).to(tl.float32)
-    beta, decay = load_gates(gates + row * gate_stride, rates, dt_bias, head, real, L)
-    q, k = _convolve_token(q_taps, new_q, L), _convolve_token(k_taps, new_k, L)
-    v, gain = _convolve_token(v_taps, new_v, L), gain * silu(z)
-    tl.debug_barrier()  # the record is usually updated in place
-    _shift_history(inputs, q_taps, new_q, head, 0, L)
-    _shift_history(inputs, k_taps, new_k, head, 1, L)
-    _shift_history(inputs, v_taps, new_v, head, 2, L)
+    x, gates = qkvz + first_row * x_stride, gates + first_row * gate_stride
+    token = _load_token(x, gates, log, replayed > 0, known > 0, head, L)
+    for step in range(replayed + count):
+        index = step - replayed  # among the batch rows
+        following = _load_token(
+            x + (index + 1) * x_stride, gates + (index + 1) * gate_stride,
+            log + (step + 1) * ENTRY, index + 1 < 0, index + 1 < count, head, L,
+        )  # fmt: skip
+        q, q_earlier = _convolve_token(q_weights, q_earlier, token[0], L)
+        k, k_earlier = _convolve_token(k_weights, k_earlier, token[1], L)
+        v, v_earlier = _convolve_token(v_weights, v_earlier, token[2], L)
+        beta, decay = activate_gates(token[3], token[4], rate, bias)
 
-    k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
-    state *= tl.exp(decay)
-    state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
-    tl.store(saved + cells, state, eviction_policy="evict_first")
-    result = tl.sum(state * q[:, None], 0) * tl.rsqrt((tl.sum(q * q) + 1e-6) * L.key_size)
-    result *= tl.rsqrt(tl.sum(result * result) / L.value_size + eps) * gain
-    tl.store(out + (row * L.heads + head) * L.value_size + columns, result)
+        k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
+        state *= tl.exp(decay)
+        state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
+        if index == known - 1:
+            tl.debug_barrier()  # the record and the log are updated in place
+            tl.store(saved + cells, state, eviction_policy="evict_first")
+            _save_history(inputs, q_earlier, head, 0, L)
+            _save_history(inputs, k_earlier, head, 1, L)
+            _save_history(inputs, v_earlier, head, 2, L)
+        if index >= known:
+            _log_token(log + (index - known) * ENTRY, token, head, L)
+        if index >= 0:
+            result = tl.sum(state * q[:, None], 0) * tl.rsqrt((tl.sum(q * q) + 1e-6) * L.key_size)
+            result *= tl.rsqrt(tl.sum(result * result) / L.value_size + eps)
+            result *= gain * silu(token[5].to(tl.float32))
+            tl.store(out + ((first_row + index) * L.heads + head) * L.value_size + columns, result)
+        token = following
 
 
 def decode(
@@ -99,15 +150,11 @@ def decode(
     cache: StateCache,
     metadata: StateMetadata,
 ) -> None:
-    layout, launch, heads = (
-        layout_of(weights, cache),
-        pdl_arguments(qkvz.device),
-        weights.value_heads,
-    )
-    state = cache.matrices, cache.histories, metadata.blocks
-    x_stride, place = qkvz.stride(0), (cache.matrices.stride(0), cache.first_record)
-    parameters = weights.conv, weights.rates, weights.dt_bias
-    _decode[heads, len(metadata.decodes)](
-        out, qkvz, gates, *parameters, weights.norm, *state, metadata.decodes, x_stride,
-        gates.stride(0), *place, weights.eps, layout, num_warps=_DECODE_WARPS, **launch,
+    entry = 2 * weights.key_size + weights.value_size + LOGGED_GATES
+    _decode[weights.value_heads, len(metadata.decodes)](
+        out, qkvz, gates, weights.conv, weights.rates, weights.dt_bias, weights.norm,
+        cache.matrices, cache.histories, metadata.blocks, metadata.decodes, metadata.drafts,
+        qkvz.stride(0), gates.stride(0), cache.matrices.stride(0), cache.first_record, weights.eps,
+        layout_of(weights, cache), *cache.logs.shape[1:], entry, num_warps=_DECODE_WARPS,
+        **pdl_arguments(qkvz.device),
     )  # fmt: skip

@@ -83,7 +83,7 @@ class Decoder:
     def forward(
         self, rows: Activations, inputs: Inputs, cache: Cache, on_layer: Callable[[], None]
     ) -> Tensor:
-        """Returns the final hidden state of each chunk's last token."""
+        """Returns the final hidden state of `last_rows`, or of all rows if all chunks decode."""
         residual, update = rows.residual, None
         self._select_adapters(inputs.adapter_ids)
         for number, layer in enumerate(self.layers):
@@ -97,7 +97,7 @@ class Decoder:
         return self._add_norm(residual, update, self.final_norm)
 
     def finish(self, rows: Activations, inputs: Inputs, wanted: Tensor) -> Tensor:
-        """The final hidden state of any rows of the last step, if that had a longer chunk."""
+        """The final hidden state of any rows of the last step, if that had a prefill chunk."""
         if self.adapters:
             self._select_adapters(inputs.adapter_ids.index_select(0, wanted))
         x, residual, slots = (

@@ -62,7 +62,7 @@ def decoder_kernels(
         probes = dataclasses.replace(
             probes,
             deltanet_sizes=(*heads, delta.key_size, delta.value_size, delta.conv_width),
-            state_bytes=(layout.record_bytes, layout.block_bytes),
+            state_bytes=(layout.record_bytes, layout.log_bytes, layout.block_bytes),
         )
         names.append("deltanet")
     return (InvariantKernels if invariant else select_kernels)(names, probes)

@@ -1,6 +1,7 @@
 """Holds answers to their grammars: llguidance says which tokens may come next."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from chiasm.core.errors import ChiasmError
 from chiasm.models.tokenizer import Tokenizer
-from chiasm_llm.messages import Abort, Refused, Submit, ToRank
+from chiasm_llm.messages import Abort, Predict, Refused, Submit, ToRank
 from chiasm_llm.rank.sampling.grammar_compiler import GrammarCompiler, refusal
 from chiasm_llm.rank.sampling.masks import rule_out
 from chiasm_llm.scheduling.sequence import SequenceState
-from chiasm_llm.scheduling.step import Step
+from chiasm_llm.scheduling.step import Chunk
+from chiasm_llm.speculation.sources import Guess, Guesser
 
 # Far below what penalties and bias can add up to, so that none of them can break a grammar.
 _OFF_GRAMMAR = -1e35
@@ -31,6 +33,8 @@ class _Progress:
 
 class Grammars:
     """The grammars of all requests. A request reaches the scheduler once its own is compiled."""
+
+    name, prior = "grammar", 0.95
 
     def __init__(self, tokenizer: Tokenizer, vocab: int) -> None:
         self.compiling: dict[int, Submit] = {}
@@ -50,7 +54,9 @@ class Grammars:
                 self.compiling[message.request] = message
                 self._compiler.add(message)
                 continue
-            if isinstance(message, Abort):
+            if isinstance(message, Predict) and message.request in self.compiling:
+                self.compiling[message.request].prediction = message.prediction
+            elif isinstance(message, Abort):
                 self._queued.pop(message.request, None)
                 if submit := self.compiling.pop(message.request, None):
                     self._compiler.cancel(submit)
@@ -70,20 +76,46 @@ class Grammars:
         refusals, self._refusals = self._refusals, []
         return refusals
 
-    def apply(self, step: Step, rows: list[int], logits: Tensor) -> None:
-        """Rules out tokens in these rows. All their earlier tokens must be on the host."""
-        requests = [step.chunks[row].sequence for row in rows]
-        matchers = [self._catch_up(request) for request in requests]
+    def apply(self, chunks: dict[int, Chunk], logits: Tensor) -> None:
+        """Rules out tokens in each chunk's rows, which begin at its key.
+
+        All earlier tokens must be on the host.
+        """
+        rows = [
+            (first + depth, depth, chunk, matcher)
+            for first, chunk in chunks.items()
+            for depth, matcher in enumerate(self._matchers(chunk))
+        ]
         masks = np.zeros((len(rows), -(-self._vocabulary.vocab_size // 32)), np.int32)
-        fill_next_token_bitmask_par(self._executor, [(m, n) for n, m in enumerate(matchers)], masks)
+        matchers = [(matcher, index) for index, (*_, matcher) in enumerate(rows)]
+        fill_next_token_bitmask_par(self._executor, matchers, masks)
         allowed = masks.view(np.uint8)
-        for request, matcher, bits in zip(requests, matchers, allowed, strict=True):
-            if matcher.is_error():
-                self._refusals.append(Refused(request.id, refusal(matcher.get_error()).message))
-            elif matcher.is_accepting():
-                for token in request.stop_token_ids:
+        for (_, depth, chunk, matcher), bits in zip(rows, allowed, strict=True):
+            if not matcher.is_error():
+                for token in chunk.sequence.stop_token_ids if matcher.is_accepting() else ():
                     bits[token // 8] |= 1 << token % 8
-        rule_out(logits, rows, allowed, _OFF_GRAMMAR)
+            elif depth and chunk.draft:
+                chunk.draft.reject_from(depth - 1)  # if the answer gets there, it is refused then
+            else:
+                message = refusal(matcher.get_error()).message
+                self._refusals.append(Refused(chunk.sequence.id, message))
+        rule_out(logits, [row for row, *_ in rows], allowed, _OFF_GRAMMAR)
+
+    def guesser(self, sequence: SequenceState) -> Guesser | None:
+        """As a `Source` of drafts: the tokens that the grammar leaves no choice about."""
+        if not sequence.sampling.grammar:
+            return None
+        return lambda most: Guess(self._catch_up(sequence).compute_ff_tokens()[:most])
+
+    def _matchers(self, chunk: Chunk) -> Iterator[LLMatcher]:
+        """One for each of the chunk's rows, up to the first draft token that is off the grammar."""
+        yield (matcher := self._catch_up(chunk.sequence))
+        for token in chunk.draft.tokens if chunk.draft else ():
+            matcher = matcher.deep_copy()
+            matcher.consume_token(token)
+            yield matcher
+            if matcher.is_error():
+                return
 
     def _catch_up(self, sequence: SequenceState) -> LLMatcher:
         if (progress := self._sampling.get(sequence)) is None:

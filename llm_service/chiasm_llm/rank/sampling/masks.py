@@ -8,7 +8,6 @@ from torch import Tensor
 
 from chiasm_llm.rank.transfer import upload
 from chiasm_llm.scheduling.sequence import SequenceState
-from chiasm_llm.scheduling.step import Step
 
 # Below what penalties, bias and banned tokens can add up to, and above what a grammar adds.
 _NOT_ALLOWED = -1e32
@@ -28,9 +27,9 @@ class AllowedTokens:
     def __init__(self) -> None:
         self._masks: WeakKeyDictionary[SequenceState, np.ndarray] = WeakKeyDictionary()
 
-    def apply(self, step: Step, rows: list[int], logits: Tensor) -> None:
-        masks = [self._mask(step.chunks[row].sequence, logits.shape[1]) for row in rows]
-        rule_out(logits, rows, np.stack(masks), _NOT_ALLOWED)
+    def apply(self, rows: dict[int, SequenceState], logits: Tensor) -> None:
+        masks = [self._mask(sequence, logits.shape[1]) for sequence in rows.values()]
+        rule_out(logits, list(rows), np.stack(masks), _NOT_ALLOWED)
 
     def _mask(self, sequence: SequenceState, vocab: int) -> np.ndarray:
         if sequence not in self._masks:

@@ -10,6 +10,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from chiasm.core.generation import Sampling
 from chiasm_llm.rank.transfer import upload
 from chiasm_llm.scheduling.sequence import SequenceState
 from chiasm_llm.scheduling.step import Step
@@ -17,6 +18,7 @@ from chiasm_llm.scheduling.step import Step
 # Finite and added, so that the sampler can still tell a forbidden token from a broken logit.
 FORBIDDEN = -1e30
 _PAGE_ENTRIES = 256
+_NO_DRAFT: list[int] = []
 
 _Update = tuple[npt.ArrayLike, npt.ArrayLike]
 
@@ -53,19 +55,28 @@ class Penalties:
             self._free += self._histories.pop(ended).pages
         penalised: list[tuple[int, SequenceState]] = []
         terms: list[tuple[int, _Update]] = []
-        for row, chunk in enumerate(step.chunks):
-            sequence = chunk.sequence
+        drafts: list[tuple[int, SequenceState, list[int]]] = []
+        first = 0
+        for chunk in step.chunks:
+            sequence, draft = chunk.sequence, chunk.draft.tokens if chunk.draft else _NO_DRAFT
             if chunk.samples and sequence.adjusts_logits:
+                for depth in range(1 + len(draft)):
+                    terms += ((first + depth, term) for term in _terms(sequence, draft[:depth]))
                 if sequence.sampling.has_penalty() and not sequence.ended:
-                    penalised.append((row, sequence))
-                terms += ((row, term) for term in _terms(sequence))
+                    penalised += ((first + depth, sequence) for depth in range(1 + len(draft)))
+                    drafts += [(first, sequence, draft)] if draft else []
+            first += 1 + len(draft)
         if not penalised and not terms:
             return
         # There may be gaps between the rows.
-        flat = logits.as_strided([(len(logits) - 1) * logits.stride(0) + logits.shape[1]], [1])
+        stride = logits.stride(0)
+        flat = logits.as_strided([(len(logits) - 1) * stride + logits.shape[1]], [1])
         if penalised:
             self._update([sequence for _, sequence in penalised], logits.device)
-            self._penalise(penalised, flat, logits.stride(0))
+            drafted = self._penalise_drafts(drafts, flat, stride) if drafts else None
+            self._penalise(penalised, flat, stride)
+            if drafted:
+                flat.index_copy_(0, *drafted)
         if terms:
             flat.index_add_(0, *_gather(terms, logits))
 
@@ -82,10 +93,8 @@ class Penalties:
                 changed.append(token)
             history.counted = len(sequence.tokens)
             for token in set(changed):
-                count = history.counts[token]
-                term = count and -sampling.presence_penalty - sampling.frequency_penalty * count
                 entries.append(self._entry(history, token))
-                values.extend((token, sampling.repetition_penalty, term))
+                values.extend((token, *_penalty(sampling, history.counts[token])))
         if self._pages > len(self._table):
             old, self._table = (
                 self._table,
@@ -124,22 +133,50 @@ class Penalties:
         page_at, start_at = upload(np.array(pages + row_starts).reshape(2, -1), flat.device)
         tokens, divisors, terms = self._table[page_at].unbind(-1)
         at = tokens.long() + start_at[:, None]
-        before = flat[at]
-        after = torch.where(before > 0, before / divisors, before * divisors) + terms
         # Added rather than assigned, since the unused entries name token 0 as well.
-        flat.index_add_(0, at.flatten(), (after - before).flatten())
+        flat.index_add_(0, at.flatten(), _change(flat[at], divisors, terms).flatten())
+
+    def _penalise_drafts(
+        self, drafts: list[tuple[int, SequenceState, list[int]]], flat: Tensor, stride: int
+    ) -> tuple[Tensor, Tensor]:
+        """The places and final values of the logits of tokens that came earlier in their draft.
+
+        The table counts only real tokens, so it is wrong about these.
+        """
+        places, values = array("q"), array("f")
+        for first, sequence, draft in drafts:
+            real, counts = self._histories[sequence].counts, dict[int, int]()
+            for row, newest in enumerate(draft, first + 1):
+                counts[newest] = counts.get(newest, real[newest]) + 1
+                for token, count in counts.items():
+                    places.append(row * stride + token)
+                    values.extend(_penalty(sequence.sampling, count))
+        at = upload(np.array(places), flat.device)
+        divisors, terms = upload(np.array(values).reshape(-1, 2), flat.device).unbind(1)
+        before = flat[at]
+        return at, before + _change(before, divisors, terms)
 
 
-def _terms(sequence: SequenceState) -> Iterator[_Update]:
-    """The (ids, values) to add for bias and forbidden tokens."""
+def _penalty(sampling: Sampling, count: int) -> tuple[float, float]:
+    """The divisor and the term for a token that the answer has so many times."""
+    term = count and -sampling.presence_penalty - sampling.frequency_penalty * count
+    return sampling.repetition_penalty, term
+
+
+def _change(logits: Tensor, divisors: Tensor, terms: Tensor) -> Tensor:
+    return torch.where(logits > 0, logits / divisors, logits * divisors) + terms - logits
+
+
+def _terms(sequence: SequenceState, draft: list[int]) -> Iterator[_Update]:
+    """The (ids, values) to add for bias and forbidden tokens, after its tokens and then `draft`."""
     sampling = sequence.sampling
     if sampling.logit_bias:
         yield list(sampling.logit_bias), list(sampling.logit_bias.values())
-    if len(sequence.tokens) - sequence.prompt_tokens < sampling.min_tokens:
+    if len(sequence.tokens) + len(draft) - sequence.prompt_tokens < sampling.min_tokens:
         yield list(sequence.stop_token_ids), FORBIDDEN
     if banned := sampling.banned_sequences:
         start = max(sequence.prompt_tokens, len(sequence.tokens) - max(map(len, banned)))
-        tail = list(sequence.tokens[start:])
+        tail = [*sequence.tokens[start:], *draft]
         yield [ids[-1] for ids in banned if ids[:-1] == tail[len(tail) + 1 - len(ids) :]], FORBIDDEN
 
 

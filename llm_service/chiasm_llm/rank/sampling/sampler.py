@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chiasm.core.generation import Logprobs
+from chiasm.core.generation import Logprobs, Sampling
 from chiasm.core.limits import MAX_TOP_LOGPROBS
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.tokenizer import load_tokenizer
@@ -16,7 +16,8 @@ from chiasm_llm.rank.sampling.grammars import Grammars
 from chiasm_llm.rank.sampling.masks import AllowedTokens
 from chiasm_llm.rank.sampling.penalties import Penalties
 from chiasm_llm.rank.transfer import upload
-from chiasm_llm.scheduling.step import Step
+from chiasm_llm.scheduling.sequence import SequenceState
+from chiasm_llm.scheduling.step import Chunk, Step
 
 # Below this temperature sampling is greedy; dividing by it could overflow.
 _MIN_TEMPERATURE = 1e-5
@@ -28,8 +29,8 @@ class SampledTokens:
 
     on_device: Tensor
     tokens: Tensor
-    # The alternatives wanted, for each row that wants log-probabilities; then one row for each.
-    wanted: dict[int, int]
+    # The settings of each row that wants log-probabilities; then one row for each.
+    wanted: dict[int, Sampling]
     logprobs: tuple[Tensor, ...]
     event: torch.cuda.Event | None
 
@@ -37,10 +38,11 @@ class SampledTokens:
         return self.event is None or self.event.query()
 
     def read(self) -> tuple[list[int], dict[int, Logprobs]]:
-        rows = zip(self.wanted.items(), *(part.tolist() for part in self.logprobs), strict=True)
+        counts = [len(s.logprob_token_ids) or s.top_logprobs or 0 for s in self.wanted.values()]
+        rows = zip(self.wanted, counts, *(part.tolist() for part in self.logprobs), strict=True)
         return self.tokens.tolist(), {
             row: Logprobs(chosen, ids[:count], best[:count])
-            for (row, count), chosen, best, ids in rows
+            for row, count, chosen, best, ids in rows
         }
 
 
@@ -56,25 +58,34 @@ class Sampler:
     def sample(self, step: Step, logits: Tensor) -> SampledTokens:
         """Call it once every earlier step is complete: penalties and grammars read their tokens."""
         settings: list[float] = []
-        seeds, positions, guided, limited, wanted = [], [], [], [], {}
-        for row, chunk in enumerate(step.chunks):
-            sampling = chunk.sequence.sampling
-            random = chunk.samples and sampling.temperature >= _MIN_TEMPERATURE
+        seeds: list[int] = []
+        positions: list[int] = []
+        # By their rows of logits. A chunk with a grammar is under its first.
+        wanted: dict[int, Sampling] = {}
+        limited: dict[int, SequenceState] = {}
+        guided: dict[int, Chunk] = {}
+        for chunk in step.chunks:
+            sequence, first, count = chunk.sequence, len(seeds), 1 + chunk.drafted
+            sampling = sequence.sampling
+            temperature = sampling.temperature
+            random = chunk.samples and temperature >= _MIN_TEMPERATURE
             settings += (
-                sampling.temperature * random,
+                temperature * random,
                 sampling.top_k,
                 sampling.top_p,
                 sampling.min_p,
-            )
-            seeds.append(sampling.seed)
-            generated = chunk.start + chunk.count - chunk.sequence.prompt_tokens
-            positions.append(generated if random else 0)
-            if chunk.samples and (sampling.logprob_token_ids or sampling.top_logprobs is not None):
-                wanted[row] = len(sampling.logprob_token_ids) or sampling.top_logprobs or 0
-            if chunk.samples and sampling.allowed_token_ids:
-                limited.append(row)
-            if sampling.grammar and chunk.samples and not chunk.sequence.ended:
-                guided.append(row)
+            ) * count
+            seeds += (sampling.seed,) * count
+            generated = chunk.start + chunk.count - sequence.prompt_tokens if random else count
+            positions += range(generated + 1 - count, generated + 1)
+            if not chunk.samples:
+                continue
+            if sampling.logprob_token_ids or sampling.top_logprobs is not None:
+                wanted |= dict.fromkeys(range(first, first + count), sampling)
+            if sampling.allowed_token_ids:
+                limited |= dict.fromkeys(range(first, first + count), sequence)
+            if sampling.grammar and not sequence.ended:
+                guided[first] = chunk
 
         device = logits.device
         if wanted:
@@ -82,9 +93,9 @@ class Sampler:
             unadjusted = logits[rows].log_softmax(-1)
         self._penalties.apply(step, logits)
         if limited:
-            self._allowed.apply(step, limited, logits)
+            self._allowed.apply(limited, logits)
         if guided:
-            self.grammars.apply(step, guided, logits)
+            self.grammars.apply(guided, logits)
         tokens = self._kernels.sample(
             logits,
             upload(np.array(settings, np.float32).reshape(-1, 4), device),
@@ -93,7 +104,7 @@ class Sampler:
         logprobs: tuple[Tensor, ...] = ()
         if wanted:
             chosen = unadjusted.gather(1, tokens[rows, None].clamp(min=0).long())[:, 0]
-            listed = [step.chunks[row].sequence.sampling.logprob_token_ids for row in wanted]
+            listed = [sampling.logprob_token_ids for sampling in wanted.values()]
             logprobs = (chosen, *_alternatives(unadjusted, listed))
         host_tokens, *host_logprobs = (t.to("cpu", non_blocking=True) for t in (tokens, *logprobs))
         event = torch.cuda.current_stream().record_event() if logits.is_cuda else None

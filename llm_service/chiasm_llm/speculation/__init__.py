@@ -1,0 +1,1 @@
+"""Speculative decoding: sources of guesses, and the choice of those that a step verifies."""

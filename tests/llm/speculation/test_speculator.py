@@ -1,0 +1,118 @@
+"""What the speculator drafts, as the real scheduler runs answers that are known in advance."""
+
+import random
+from array import array
+from collections import Counter
+
+import pytest
+
+from chiasm.core.generation import Sampling
+from chiasm_llm.messages import Submit
+from chiasm_llm.scheduling.blocks import BlockPool
+from chiasm_llm.scheduling.budget import step_budget
+from chiasm_llm.scheduling.pages import PagePool
+from chiasm_llm.scheduling.scheduler import Scheduler
+from chiasm_llm.speculation.lookup import Ngrams, Prediction
+from chiasm_llm.speculation.speculator import Speculator, fixed_step_cost
+
+LENGTH = 500
+
+
+def prose(seed, length=LENGTH):
+    """As in text, a few tokens are common, so that short matches come by chance."""
+    rng = random.Random(seed)
+    return [rng.randrange(1, rng.choice([30, 1000, 200_000])) for _ in range(length)]
+
+
+def run(requests):
+    """Each is (prompt, answer, prediction). Steps overlap, as on a GPU. Returns counts."""
+    speculator = Speculator(
+        [Prediction(), Ngrams()], 15, fixed_step_cost(on_gpu=True, has_experts=False)
+    )
+    budget, pools = (
+        step_budget(256, on_gpu=True, draft_tokens=15),
+        (BlockPool(9999), PagePool(2, 1)),
+    )
+    scheduler = Scheduler(budget, *pools, 64, prefix_caching=False, drafter=speculator)
+    texts, answers = [prompt + answer for prompt, answer, _ in requests], [[] for _ in requests]
+    for n, (prompt, _, guess) in enumerate(requests):
+        ids, keys, guess = (
+            array(*a).tobytes() for a in [("i", prompt), ("q", prompt), ("i", guess)]
+        )
+        fields = len(prompt), len(texts[n]), [], Sampling(), frozenset()
+        scheduler.add(Submit(n, ids, keys, *fields, prediction=guess))
+    counts, launched = Counter(), None
+    while (step := scheduler.plan()) or launched:
+        if launched:
+            tokens = []
+            for chunk in launched.chunks:
+                stop = chunk.start + chunk.count
+                tokens += texts[chunk.sequence.id][stop - chunk.drafted : stop + 1]
+                counts.update({"rows": chunk.count * chunk.decoding, chunk.sequence.id: 1})
+            for n, token in scheduler.complete(launched, tokens, {}):
+                answers[n].append(token.id)
+            counts.update(steps=1, waits=launched.awaited)
+        launched = step
+    assert answers == [answer for _, answer, _ in requests]
+    assert not speculator._requests
+    return counts
+
+
+def changed(answer, every):
+    return [0 if n % every == every - 1 else token for n, token in enumerate(answer)]
+
+
+@pytest.mark.parametrize("clients", [1, 32])
+def test_drafts_find_the_rhythm_of_regular_changes(clients):
+    answers = [prose(n) for n in range(clients)]
+    counts = run([(prose(-1 - n), a, changed(a, 10)) for n, a in enumerate(answers)])
+    assert counts["steps"] < LENGTH / 7
+    assert counts["rows"] < clients * LENGTH * (1.2 if clients == 1 else 1.05)
+
+
+EDITS = {
+    "replaced": lambda a: [*a[:200], 0, *a[201:]],
+    "one inserted": lambda a: a[:200] + a[201:],
+    "one deleted": lambda a: [*a[:200], 0, *a[200:]],
+    "two for one": lambda a: [*a[:200], 0, *a[202:]],
+    "many deleted": lambda a: a[:200] + prose(9, 1000) + a[200:],
+    "reordered": lambda a: a[250:] + a[:250],
+    "on the last of many pages": lambda a: prose(9, 30_000) + a,
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_prediction_is_found_again_after_an_edit(edit):
+    answer = prose(1)
+    exact, edited = (run([([1], answer, p)])["steps"] for p in (answer, EDITS[edit](answer)))
+    assert exact < LENGTH / 13
+    assert edited <= exact + (25 if "pages" in edit else 14 if edit == "reordered" else 5)
+
+
+def test_a_long_insertion_costs_its_own_tokens_and_little_more():
+    answer = prose(1)
+    assert run([([1], answer, answer[:200] + answer[260:])])["steps"] < 60 + LENGTH / 11
+
+
+def test_ngrams_copy_from_the_prompt_and_follow_loops():
+    text = prose(1)
+    assert run([([*text, 7, 7], text, [])])["steps"] < LENGTH / 10
+    assert run([([1], [5, 6, 7] * 100, [])])["steps"] < 30
+
+
+def test_bytes_that_match_across_tokens_are_no_match():
+    answer = [0x100, 0x200, 0x300, 0x400, 0x500]
+    assert run([([9, 1, 2, 3, 4, 5, 0, 8], answer, [])])["rows"] == len(answer) - 1
+
+
+@pytest.mark.parametrize("clients", [1, 8, 128])
+def test_wrong_guesses_are_soon_left_unverified(clients):
+    counts = run([(prose(n), prose(-1 - n), prose(999 + n)) for n in range(clients)])
+    assert counts["rows"] < clients * LENGTH * (1.06 if clients == 1 else 1.02)
+    assert counts["waits"] <= 8
+
+
+def test_one_draft_in_a_large_batch_makes_nobody_wait():
+    others = [([1], prose(n), []) for n in range(2, 100)]
+    counts = run([([1], prose(1), prose(1)), *others])
+    assert counts["waits"] == 0 and counts[0] < LENGTH / 10
