@@ -3,7 +3,7 @@
 import ctypes
 import gc
 
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _GC_THRESHOLDS = gc.get_threshold()
 
 
@@ -14,6 +14,18 @@ def share_between_threads() -> None:
     memory grew by 292 MiB with one arena, and by 382 MiB with the 16 that two cores get by default.
     """
     ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def keep_freed() -> None:
+    """Makes malloc keep freed buffers of megabytes, such as messages of feature rows.
+
+    Otherwise each goes back to the kernel, and the next one's pages fault in anew. For a photo of
+    1,400 rows of 4,096, that was 5,400 faults in the LLM front, and a transfer of 25 ms in place of
+    12 (two cores of an EPYC). The values are the most that glibc's own adjustment would reach.
+    """
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def collect_rarely() -> None:
