@@ -25,7 +25,7 @@ def pair(request, write_checkpoint, tmp_path_factory):
     shape, tp, overlap = request.param
     model, adapter = write_checkpoint(shape), tmp_path_factory.mktemp("adapter")
     write_adapter(model, adapter, rank=4, seed=0)
-    options = {"lora_modules": f"tuned={adapter}", "kv_cache_tokens": 1536, "overlap": overlap}
+    options = {"lora_modules": f"tuned={adapter}", "kv_cache_tokens": 768, "overlap": overlap}
     with (
         services_in_process(model, speculation=False, **options) as plain,
         services_in_process(model, tp=tp, **options) as server,
@@ -80,7 +80,7 @@ def test_ngrams_and_the_grammar_draft_unasked(pair, right):
 
 def test_preempted_and_resumed_answers_go_on_unchanged(pair):
     plain, server, _ = pair
-    requests = [text(n, 382, 50) for n in range(4)]
+    requests = [text(n, 120, 80) for n in range(4)]
     expected, before = exchange(plain, *requests), server.load().preemptions
     answers = exchange(server, *(requests := drafts.predicting(requests, expected)))
     assert server.load().preemptions > before and any(map(accepted, answers))
