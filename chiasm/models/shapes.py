@@ -26,7 +26,7 @@ def decoder_shapes(spec: DecoderSpec) -> dict[str, Shape]:
         for role, shape in layer_roles(spec, layer).items():
             copies = spec.experts.count if spec.experts and role.startswith("expert_") else 1
             shapes |= {spec.tensors[role].format(layer, n): shape for n in range(copies)}
-    return shapes
+    return shapes | (decoder_shapes(spec.mtp) if spec.mtp else {})
 
 
 def layer_roles(spec: DecoderSpec, layer: int) -> dict[str, Shape]:
@@ -34,6 +34,9 @@ def layer_roles(spec: DecoderSpec, layer: int) -> dict[str, Shape]:
     roles: dict[str, Shape] = dict.fromkeys(("attention_norm", "mlp_norm"), (spec.hidden,))
     roles |= _deltanet(spec) if spec.has_deltanet(layer) else _attention(spec)
     roles |= _experts(spec) if spec.has_experts(layer) else _gated_mlp(spec)
+    # Only an MTP layer has these, for its two inputs.
+    roles |= dict.fromkeys(("embedding_norm", "hidden_norm"), (spec.hidden,))
+    roles["join"] = spec.hidden, 2 * spec.hidden
     roles |= {f"{role}.bias": shape[:1] for role, shape in roles.items()}
     return {role: shape for role, shape in roles.items() if role in spec.tensors}
 

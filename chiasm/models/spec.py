@@ -86,6 +86,8 @@ class DecoderSpec:
     deltanet: DeltaNetSpec | None = None
     experts: ExpertsSpec | None = None
     quantization: Quantization | None = None
+    # The multi-token prediction layer, as a decoder of its own, if it is to be loaded.
+    mtp: "DecoderSpec | None" = None
 
     def has_deltanet(self, layer: int) -> bool:
         return self.deltanet is not None and layer in self.deltanet.layers

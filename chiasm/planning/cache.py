@@ -43,7 +43,7 @@ CacheSpec = PagedKv | RecurrentState
 def cache_specs(
     spec: DecoderSpec, shard: Shard, itemsize: int, *, fp8: bool = False
 ) -> list[CacheSpec]:
-    """One for each layer. `fp8` is for keys and values: a recurrent state stays fp32."""
+    """One for each layer, any MTP layer last. `fp8` is for keys and values, not for a state."""
     specs: list[CacheSpec] = [
         PagedKv(len(shard.kv_heads), spec.head_size, 1 if fp8 else itemsize)
     ] * spec.layers
@@ -54,7 +54,7 @@ def cache_specs(
         sizes = (size + -size % _RECORD_ALIGNMENT_BYTES for size in (record, log))
         state = RecurrentState(len(shard.value_heads), *sizes)
         specs = [state if layer in delta.layers else kv for layer, kv in enumerate(specs)]
-    return specs
+    return specs + (cache_specs(spec.mtp, shard, itemsize, fp8=fp8) if spec.mtp else [])
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,12 @@ def plan_memory(
 
 def weight_bytes(spec: DecoderSpec, shard: Shard, itemsize: int, *, fp8: bool = False) -> int:
     """Without the norms and biases. A tied head counts, since it may be stored all the same."""
-    total, shares = 2.0 * len(shard.vocab) * spec.hidden * itemsize, _shares(spec, shard)
+    layers = sum(_layers_bytes(each, shard, itemsize, fp8) for each in (spec, spec.mtp) if each)
+    return 2 * len(shard.vocab) * spec.hidden * itemsize + layers
+
+
+def _layers_bytes(spec: DecoderSpec, shard: Shard, itemsize: int, fp8: bool) -> int:
+    total, shares = 0.0, _shares(spec, shard)
     for layer in range(spec.layers):
         for role, shape in layer_roles(spec, layer).items():
             if role in shares:
@@ -140,7 +145,7 @@ def _shares(spec: DecoderSpec, shard: Shard) -> dict[str, float]:
         **dict.fromkeys(("qkv", "grouped_qkv"), fused),
         **dict.fromkeys(("gate", "up", "gate_up", "down"), len(shard.mlp) / spec.mlp),
         **dict.fromkeys(("expert_gate", "expert_up", "expert_down"), len(shard.experts)),
-        "router": 1,
+        **dict.fromkeys(("router", "join"), 1),
     }
     if delta := spec.deltanet:
         roles = "delta_qkv", "delta_z", "delta_b", "delta_a", "delta_out"

@@ -11,7 +11,7 @@ from chiasm.core.errors import FatalError
 from chiasm.device.adapters import AdapterWeights
 from chiasm.device.hardware import free_bytes
 from chiasm.device.weights import Weights
-from chiasm.models import ModelSpec
+from chiasm.models import ModelSpec, mtp
 from chiasm.models.adapters import Adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.options import LlmOptions
@@ -84,10 +84,9 @@ class RunnerBuilder:
             fp8_cache=self.options.fp8_cache,
             invariant=self.invariant,
         )
-        weights = Weights(self.checkpoint, self.spec, self.device, self.dtype)
         decoder = load_decoder(
             spec,
-            weights,
+            self._weights(),
             plan.shards,
             group,
             kernels,
@@ -149,6 +148,15 @@ class RunnerBuilder:
         cache = Cache(self._layout(decoder), blocks, decoder.embedding)
         levels = self.spec.feature_width // decoder.spec.hidden - 1
         return ModelRunner(decoder, packer, cache, levels, self.on_progress)
+
+    def _weights(self) -> Weights:
+        try:
+            return Weights(self.checkpoint, self.spec, self.device, self.dtype)
+        except FatalError as error:
+            if self.spec.decoder.mtp and f" {mtp.PREFIX}" in str(error):
+                remedy = "To serve it without an MTP layer, take mtp out of --draft-sources."
+                raise FatalError(f"{error} {remedy}") from None
+            raise
 
     def _unshared_bytes(self) -> int:
         """This rank's part of what --gpu-memory-utilization leaves untouched."""

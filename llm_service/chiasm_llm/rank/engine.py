@@ -11,7 +11,9 @@ from chiasm.core.generation import Token
 from chiasm_llm.messages import Abort, Arrived, EncodersUp, Load, Notice, Predict, Report, Submit
 from chiasm_llm.rank.distributed.group import Group
 from chiasm_llm.rank.features import FeatureReader
+from chiasm_llm.rank.inputs import StepHeader
 from chiasm_llm.rank.link import Link
+from chiasm_llm.rank.mtp import Guessed, MtpDrafts
 from chiasm_llm.rank.runner import ModelRunner
 from chiasm_llm.rank.sampling.sampler import SampledTokens, Sampler
 from chiasm_llm.rank.sampling.scoring import PromptScores
@@ -29,6 +31,7 @@ class _Launched(NamedTuple):
     step: Step
     sampled: SampledTokens
     scores: PromptScores | None
+    guessed: Guessed | None
 
 
 class Engine:
@@ -42,6 +45,7 @@ class Engine:
         sampler: Sampler,
         group: Group,
         link: Link,
+        mtp: MtpDrafts | None,
     ) -> None:
         self._scheduler = scheduler
         self._runner = runner
@@ -49,6 +53,7 @@ class Engine:
         self._sampler = sampler
         self._group = group
         self._link = link
+        self._mtp = mtp
         self._reported = Load()
 
     def run(self, *, overlap: bool) -> NoReturn:
@@ -94,14 +99,22 @@ class Engine:
     def _sample(self, step: Step, logits: Tensor, scores: PromptScores | None) -> _Launched:
         sampled = self._sampler.sample(step, logits)
         self._runner.share_tokens(len(logits), sampled.on_device)
-        return _Launched(step, sampled, scores)
+        return _Launched(step, sampled, scores, self._mtp.launch() if self._mtp else None)
 
-    def _complete(self, step: Step, sampled: SampledTokens, scores: PromptScores | None) -> None:
+    def _complete(
+        self,
+        step: Step,
+        sampled: SampledTokens,
+        scores: PromptScores | None,
+        guessed: Guessed | None,
+    ) -> None:
         # Listening meanwhile lets a new request's image start through the encoder.
         while not sampled.ready():
             self._listen(_POLL_S)
         outputs = self._scheduler.complete(step, *sampled.read())
         self._report(outputs, scores.read() if scores else ())
+        if self._mtp and guessed:
+            self._mtp.complete(step, guessed)
 
     def _listen(self, timeout_s: float | None) -> bool:
         """Hands the front's messages to the scheduler. Returns whether there were any."""
@@ -144,4 +157,10 @@ class Engine:
 def follow(runner: ModelRunner, group: Group) -> NoReturn:
     """The loop of every rank but 0: it runs whatever plan rank 0 sends."""
     while True:
-        runner.share_tokens(len(runner.forward(group.receive_plan())))
+        plan = group.receive_plan()
+        if runner.has_mtp and StepHeader.of(plan).mtp_only:
+            runner.predict_further(plan)
+            continue
+        runner.share_tokens(len(runner.forward(plan)))
+        if runner.has_mtp:
+            runner.predict()

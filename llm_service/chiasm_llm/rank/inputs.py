@@ -52,7 +52,7 @@ class Shape(NamedTuple):
     has_runs: int = 0
 
 
-_HEADER_INTS = len(Shape._fields) + 4
+_HEADER_INTS = len(Shape._fields) + 5
 
 
 @functools.lru_cache(256)
@@ -75,11 +75,12 @@ class StepHeader(NamedTuple):
     # The array ends with the block numbers, the scored rows, the copies' targets and their sources.
     scored: int
     copies: int
+    mtp_only: int = 0
 
     @classmethod
     def of(cls, plan: Tensor) -> "StepHeader":
-        *shape, tokens, logit_rows, scored, copies = plan[:_HEADER_INTS].tolist()
-        return cls(Shape(*shape), tokens, logit_rows, scored, copies)
+        values, cut = plan[:_HEADER_INTS].tolist(), len(Shape._fields)
+        return cls(Shape(*values[:cut]), *values[cut:])
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,7 @@ class Packer:
             ((c.start, c.count, c.blocks, c.decoding) for c in chunks), self._wave
         )
         states = StateTables(attention.blocks)
-        if self.state_blocks:
+        if self.state_blocks and not step.mtp_only:
             states = plan_states(map(_state_work, chunks), attention.blocks)
         tables = [attention.decodes, attention.splits, attention.query_blocks]
         tables += [states.decodes, states.drafts, states.sequences, states.segments, states.chunks]
@@ -202,7 +203,12 @@ class Packer:
         rest = [*step.scored_rows, *step.copies, *step.copies.values()]
         tail = attention.blocks + array("i", rest)
         header = StepHeader(
-            shape, len(tokens), len(last_rows), len(step.scored_rows), len(step.copies)
+            shape,
+            len(tokens),
+            len(last_rows),
+            len(step.scored_rows),
+            len(step.copies),
+            step.mtp_only,
         )
         plan, offsets = _blank(header, len(tail)), _offsets(shape)
         parts = tokens, positions, slots, last_rows, *tables, adapter_ids, tail

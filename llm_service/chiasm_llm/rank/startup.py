@@ -10,6 +10,7 @@ from chiasm.device.hardware import choose_dtype, open_device, out_of_memory, req
 from chiasm.models import describe
 from chiasm.models.adapters import open_adapters
 from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.mtp import with_mtp
 from chiasm.planning.placement import place
 from chiasm.runtime import heap
 from chiasm_kernels import BLOCK_TOKENS
@@ -22,14 +23,16 @@ from chiasm_llm.rank.engine import Engine, follow
 from chiasm_llm.rank.features import FeatureReader
 from chiasm_llm.rank.link import Link
 from chiasm_llm.rank.memory import longest_request
+from chiasm_llm.rank.mtp import MtpDrafts
 from chiasm_llm.rank.sampling.sampler import Sampler
 from chiasm_llm.scheduling.blocks import BlockPool
 from chiasm_llm.scheduling.budget import step_budget
 from chiasm_llm.scheduling.pages import PagePool
 from chiasm_llm.scheduling.scheduler import Scheduler
+from chiasm_llm.speculation.costs import StepCosts
 from chiasm_llm.speculation.lookup import Ngrams, Prediction
 from chiasm_llm.speculation.sources import Source
-from chiasm_llm.speculation.speculator import Speculator, fixed_step_cost
+from chiasm_llm.speculation.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +40,7 @@ log = logging.getLogger(__name__)
 @torch.inference_mode()
 def run_rank(config: RankConfig, link: Link) -> NoReturn:
     checkpoint, options = Checkpoint(config.model, Path(config.folder)), config.llm
-    spec = describe(checkpoint)
+    spec = with_mtp(describe(checkpoint)) if options.drafts_from("mtp") else describe(checkpoint)
     choice, own_ranks = config.compute.device, config.nodes.own_ranks(options.tp)
     devices = place(choice, len(own_ranks), 0 if choice == "cpu" else torch.cuda.device_count())
     name = devices[own_ranks.index(config.rank)]
@@ -90,9 +93,10 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
 
     arena = map_arena(spec, config.arena_fd)
     sampler = Sampler(checkpoint, spec.decoder.vocab, decoder.kernels)
-    every: list[Source] = [Prediction(), sampler.grammars, Ngrams()]
-    sources = [source for source in every if options.drafts_from(source.name)]
-    step_cost = fixed_step_cost(on_gpu=on_gpu, has_experts=spec.decoder.experts is not None)
+    mtp = MtpDrafts(runner, group) if decoder.mtp else None
+    every: list[Source | None] = [Prediction(), sampler.grammars, Ngrams(), mtp]
+    sources = [source for source in every if source and options.drafts_from(source.name)]
+    costs = StepCosts.of(on_gpu=on_gpu, has_experts=spec.decoder.experts is not None)
     scheduler = Scheduler(
         budget,
         BlockPool(blocks),
@@ -102,9 +106,9 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
         rope_switch=spec.decoder.rope.switch,
         state_blocks=packer.state_blocks,
         log_blocks=packer.log_blocks,
-        drafter=Speculator(sources, draft_tokens, step_cost) if sources else None,
+        drafter=Speculator(sources, draft_tokens, costs) if sources else None,
     )
-    engine = Engine(scheduler, runner, FeatureReader(arena, device), sampler, group, link)
+    engine = Engine(scheduler, runner, FeatureReader(arena, device), sampler, group, link, mtp)
     log.info(
         "the KV cache holds %d tokens; CUDA graphs are %s",
         blocks * BLOCK_TOKENS,

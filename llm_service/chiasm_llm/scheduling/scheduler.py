@@ -225,7 +225,7 @@ class Scheduler:
             # A free block stays for each answer, so that a draft does not cause a preemption.
             if count := wanted and self._cache.room_for_draft(sequence, wanted, running):
                 drafts[sequence] = Draft(draft.source, draft.tokens[:count])
-        return Proposal(drafts, awaited and bool(drafts))
+        return Proposal(drafts, awaited and bool(drafts or not proposed))
 
     def _plan_prefills(
         self, decodes: int, prefilling: set[SequenceState], entitled: SequenceState | None

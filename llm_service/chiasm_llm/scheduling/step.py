@@ -105,3 +105,5 @@ class Step:
     logit_rows: int = 0
     # Whether the next step waits for this one's tokens. If not, it leaves out those who drafted.
     awaited: bool = False
+    # Whether the MTP layer runs it in place of the model. Such a step is not the scheduler's.
+    mtp_only: bool = False

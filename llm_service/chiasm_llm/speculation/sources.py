@@ -12,6 +12,8 @@ class Guess(NamedTuple):
     tokens: Sequence[int]
     # How many of the latest tokens the guess is a continuation of. Longer matches earn more trust.
     run: int = 0
+    # Whether every step brings a new guess. Waiting for a step's tokens then leads to a draft.
+    renewed: bool = False
 
 
 # Takes the most tokens wanted. It is not called after every token.

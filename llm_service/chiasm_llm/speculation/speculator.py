@@ -8,30 +8,20 @@ from typing import NamedTuple
 from chiasm_llm.scheduling.sequence import SequenceState
 from chiasm_llm.scheduling.step import Draft
 from chiasm_llm.scheduling.verifier import Proposal
+from chiasm_llm.speculation.costs import StepCosts
 from chiasm_llm.speculation.odds import Odds
 from chiasm_llm.speculation.sources import Guess, Guesser, Source
 
-# A batch row costs one unit in matrix products, and another in attention for so many tokens before
-# it. That is the ratio for an 8B model on an H200.
-_TOKENS_PER_UNIT = 2048
 # A token that is less likely than this is never verified, however cheap its row.
 _LEAST_CHANCE = 0.1
-# A step that waits for the last one's tokens takes up to a quarter longer. So the whole batch waits
-# only if drafts promise at least this many more tokens for each answer.
-_GAIN_TO_WAIT = 0.35
-# Otherwise a request with a draft misses the next step, which this many more tokens must repay.
+# A guess that promises this many tokens is taken without asking the later sources.
+_AMPLE_GAIN = 5.0
+# If the batch does not wait for it, a request with a draft misses the next step. That takes this
+# many more tokens to repay.
 _GAIN_TO_MISS_A_STEP = 2.0
 # A request without a draft is looked at less often by one token for each so many answers in the
 # batch, and each so many tokens of its own. That bounds the host's time for each step.
 _ANSWERS_PER_PAUSE, _TOKENS_PER_PAUSE = 24, 4096
-
-
-def fixed_step_cost(*, on_gpu: bool, has_experts: bool) -> float:
-    """The time to read the weights, in units of one batch row's matrix products.
-
-    A step of few rows reads few experts, and each further row reads others.
-    """
-    return 16 if not on_gpu else 24 if has_experts else 192
 
 
 @dataclass(slots=True)
@@ -53,7 +43,10 @@ class _Request:
 
 
 class _Candidate(NamedTuple):
-    """A request's best guess, with the chance of each token to be accepted."""
+    """A request's best guess, with the chance of each token to be accepted.
+
+    A chance without a token is that of a guess which the next step will have, if it waits.
+    """
 
     sequence: SequenceState
     source: str
@@ -68,10 +61,10 @@ class Speculator:
     source that fails is not tried again until it would have been right.
     """
 
-    def __init__(self, sources: Sequence[Source], longest_draft: int, fixed_cost: float) -> None:
+    def __init__(self, sources: Sequence[Source], longest_draft: int, costs: StepCosts) -> None:
         self._sources = sources
         self._longest_draft = longest_draft
-        self._fixed_cost = fixed_cost
+        self._costs = costs
         self._requests: dict[SequenceState, _Request] = {}
 
     def forget(self, sequence: SequenceState) -> None:
@@ -81,23 +74,23 @@ class Speculator:
         if rows <= 0:
             return Proposal({})
         answers, requests, candidates = len(decodes), self._requests, []
-        # No token that is less likely can raise the step's rate, whatever the lengths.
-        least = max(_LEAST_CHANCE, answers / (self._fixed_cost + answers) / 2)
         for sequence in decodes:
             request, length = requests.get(sequence) or self._open(sequence), len(sequence.tokens)
             if length >= request.next_look:
                 pause = answers // _ANSWERS_PER_PAUSE + length // _TOKENS_PER_PAUSE
                 request.next_look = length + pause
-                if candidate := self._look(sequence, request, least):
+                if candidate := self._look(sequence, request):
                     candidates.append(candidate)
         if not candidates:
             return Proposal({})
 
-        chosen = self._worth_their_rows(decodes, candidates, rows)
-        awaited = sum(sum(each.chances) for each in chosen) >= _GAIN_TO_WAIT * answers
+        plain_cost = self._costs.without_drafts(answers, sum(s.computed for s in decodes))
+        cost = plain_cost + self._costs.waiting(answers)
+        chosen, rate = self._worth_their_rows(candidates, rows, answers, cost)
+        awaited = rate > answers / plain_cost
         drafts = {}
         for sequence, source, tokens, chances in chosen:
-            if awaited or sum(chances) >= _GAIN_TO_MISS_A_STEP:
+            if tokens and (awaited or sum(chances) >= _GAIN_TO_MISS_A_STEP):
                 drafts[sequence] = Draft(source, tokens)
                 requests[sequence].next_look = 0
         return Proposal(drafts, awaited)
@@ -109,19 +102,22 @@ class Speculator:
                 request.tracks.append(_Track(source.name, guesser, Odds(source.prior)))
         return request
 
-    def _look(self, sequence: SequenceState, request: _Request, least: float) -> _Candidate | None:
+    def _look(self, sequence: SequenceState, request: _Request) -> _Candidate | None:
         """Scores each source's last guess, and asks it for another."""
         tokens, unread, best, best_gain = sequence.tokens, sequence.unread, None, 0.0
         for track in request.tracks:
             if track.guess:
                 _score(track.odds, track.guess, tokens[request.guessed_at :])
             # One token more than a draft, for the one that is sampled before it or after it.
-            guess = track.guess = track.guesser(self._longest_draft + 1)
+            guess = track.guesser(self._longest_draft + 1) if best_gain < _AMPLE_GAIN else None
+            track.guess = guess
             if not guess:
                 continue
             count = min(len(guess.tokens), unread + self._longest_draft)
+            chances = track.odds.chances(guess.run, count, _LEAST_CHANCE)
             # The guess at a token that is still on the device needs no row.
-            chances = track.odds.chances(guess.run, count, least)[unread:]
+            if not (guess.renewed and count <= unread):
+                del chances[:unread]
             if chances:
                 draft = list(guess.tokens[unread : unread + len(chances)])
                 for stop in sequence.stop_token_ids.intersection(draft):
@@ -133,14 +129,15 @@ class Speculator:
         return best
 
     def _worth_their_rows(
-        self, decodes: list[SequenceState], candidates: list[_Candidate], rows: int
-    ) -> list[_Candidate]:
-        """Takes the best tokens first, while each raises the step's expected tokens per cost."""
-        tokens = float(len(decodes))
-        cost = self._fixed_cost + tokens + sum(s.computed for s in decodes) / _TOKENS_PER_UNIT
+        self, candidates: list[_Candidate], rows: int, tokens: float, cost: float
+    ) -> tuple[list[_Candidate], float]:
+        """Takes the best tokens first, while each raises a step's expected `tokens` per `cost`.
+
+        Returns what is left of the candidates, and that rate.
+        """
         offers = []
         for index, candidate in enumerate(candidates):
-            row_cost = 1 + candidate.sequence.computed / _TOKENS_PER_UNIT
+            row_cost = self._costs.draft_row(candidate.sequence.computed)
             offers += [(chance / row_cost, chance, row_cost, index) for chance in candidate.chances]
         taken = []
         for rate, chance, row_cost, index in sorted(offers, reverse=True)[:rows]:
@@ -152,7 +149,7 @@ class Speculator:
         for index, count in Counter(taken).items():
             sequence, source, draft, chances = candidates[index]
             chosen.append(_Candidate(sequence, source, draft[:count], chances[:count]))
-        return chosen
+        return chosen, tokens / cost
 
 
 def _score(odds: Odds, guess: Guess, actual: Sequence[int]) -> None:

@@ -3,6 +3,7 @@
 import random
 from array import array
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,8 +13,10 @@ from chiasm_llm.scheduling.blocks import BlockPool
 from chiasm_llm.scheduling.budget import step_budget
 from chiasm_llm.scheduling.pages import PagePool
 from chiasm_llm.scheduling.scheduler import Scheduler
+from chiasm_llm.speculation.costs import StepCosts
 from chiasm_llm.speculation.lookup import Ngrams, Prediction
-from chiasm_llm.speculation.speculator import Speculator, fixed_step_cost
+from chiasm_llm.speculation.sources import Guess
+from chiasm_llm.speculation.speculator import Speculator
 
 LENGTH = 500
 
@@ -24,10 +27,10 @@ def prose(seed, length=LENGTH):
     return [rng.randrange(1, rng.choice([30, 1000, 200_000])) for _ in range(length)]
 
 
-def run(requests):
+def run(requests, sources=None):
     """Each is (prompt, answer, prediction). Steps overlap, as on a GPU. Returns counts."""
     speculator = Speculator(
-        [Prediction(), Ngrams()], 15, fixed_step_cost(on_gpu=True, has_experts=False)
+        sources or [Prediction(), Ngrams()], 15, StepCosts.of(on_gpu=True, has_experts=False)
     )
     budget, pools = (
         step_budget(256, on_gpu=True, draft_tokens=15),
@@ -116,3 +119,15 @@ def test_one_draft_in_a_large_batch_makes_nobody_wait():
     others = [([1], prose(n), []) for n in range(2, 100)]
     counts = run([([1], prose(1), prose(1)), *others])
     assert counts["waits"] == 0 and counts[0] < LENGTH / 10
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_steps_stop_overlapping_for_a_source_of_one_token_only_while_it_is_right(is_right):
+    answer = prose(1)
+    guessed = [*answer, 0] if is_right else [0] * (LENGTH + 1)
+
+    def guesser(sequence):
+        return lambda most: Guess([guessed[len(sequence.tokens) - 1]], renewed=True)
+
+    counts = run([([1], answer, [])], [SimpleNamespace(name="mtp", prior=0.7, guesser=guesser)])
+    assert counts["steps"] < LENGTH / 1.9 if is_right else counts["waits"] <= 3

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from chiasm.models import DecoderSpec
@@ -67,6 +68,7 @@ class Decoder:
     head: Linear
     # None without LoRA adapters.
     adapters: AdapterSelection | None = None
+    mtp: "Mtp | None" = None
 
     @property
     def shard(self) -> Shard:
@@ -132,3 +134,30 @@ class Decoder:
     def _select_adapters(self, ids: Tensor) -> None:
         if self.adapters:
             self.adapters.ids = ids
+
+
+@dataclass(frozen=True)
+class Mtp:
+    """The multi-token prediction layer.
+
+    From the model's final hidden state at a position and the token after it, it predicts the next
+    token but one. Its own result can then stand in for the model's, to predict further.
+    """
+
+    embedding_norm: Tensor
+    hidden_norm: Tensor
+    join: Linear
+    # Of one attention layer, with its own keys and values in the cache.
+    decoder: Decoder
+
+    def forward(
+        self, embeddings: Tensor, hidden: Tensor, rows: Activations, inputs: Inputs, cache: Cache
+    ) -> Tensor:
+        """As `Decoder.forward`. `embeddings` are fp32, and those of each row's next token."""
+        decoder = self.decoder
+        halves = [
+            decoder._add_norm(embeddings, None, self.embedding_norm),
+            decoder._add_norm(hidden.float(), None, self.hidden_norm),
+        ]
+        rows.residual.copy_(self.join(torch.cat(halves, 1)))
+        return decoder.forward(rows, inputs, cache, lambda: None)

@@ -11,13 +11,13 @@ from chiasm.planning.cache import CacheLayout, cache_specs
 from chiasm.planning.sharding import Shard
 from chiasm_kernels import BLOCK_TOKENS, AdapterSelection, Kernels, Probes, select_kernels
 from chiasm_kernels.invariant import InvariantKernels
-from chiasm_kernels.linear import make_head
+from chiasm_kernels.linear import make_head, make_linear
 from chiasm_llm.rank.distributed.group import Group
-from chiasm_llm.rank.model.attention import Rotary, read_attention
-from chiasm_llm.rank.model.decoder import Decoder, Layer
+from chiasm_llm.rank.model.attention import Attention, Rotary, read_attention
+from chiasm_llm.rank.model.decoder import Decoder, Layer, Mtp
 from chiasm_llm.rank.model.deltanet import read_deltanet
 from chiasm_llm.rank.model.mlp import read_experts, read_gated_mlp
-from chiasm_llm.rank.model.reader import LayerReader
+from chiasm_llm.rank.model.reader import LayerReader, Rows
 
 _KERNELS = (
     "add_norm",
@@ -92,7 +92,32 @@ def load_decoder(
         head = weights.read(spec.tensors["head"], shard.vocab)
     final_norm = weights.read(spec.tensors["final_norm"])
     parts = embedding, layers, final_norm, make_head(kernels, head)
-    return Decoder(spec, shards, group, kernels, *parts, selection if adapters else None)
+    decoder = Decoder(spec, shards, group, kernels, *parts, selection if adapters else None)
+    if spec.mtp is None:
+        return decoder
+    read = LayerReader(spec.mtp, weights, shard, kernels, fp8, layer=0)
+    return dataclasses.replace(decoder, mtp=_read_mtp(read, rotary, decoder))
+
+
+def _read_mtp(read: LayerReader, rotary: Rotary, model: Decoder) -> Mtp:
+    layer, hidden = _read_layer(read, rotary), read.spec.hidden
+    assert isinstance(layer.mixer, Attention)
+    # In the cache, it comes after the model's layers.
+    mixer = dataclasses.replace(layer.mixer, layer=model.spec.layers)
+    return Mtp(
+        embedding_norm=read.tensor("embedding_norm"),
+        hidden_norm=read.tensor("hidden_norm"),
+        join=make_linear(
+            read.kernels, read.matrix([Rows("join", range(hidden))], range(2 * hidden))
+        ),
+        decoder=dataclasses.replace(
+            model,
+            spec=read.spec,
+            layers=[dataclasses.replace(layer, mixer=mixer)],
+            final_norm=read.tensor("final_norm"),
+            adapters=None,
+        ),
+    )
 
 
 def _read_layer(read: LayerReader, rotary: Rotary) -> Layer:
