@@ -17,6 +17,7 @@ from chiasm.device.weights import Weights
 from chiasm.models import describe
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.options import LlmOptions
+from chiasm.planning.cache import MAX_DRAFT_TOKENS
 from chiasm_encoder.runner import TowerRunner
 from chiasm_encoder.tower import load_tower
 from chiasm_encoder.tower.selection import select_tower_kernels
@@ -25,14 +26,17 @@ from chiasm_llm.rank.builder import RunnerBuilder
 from chiasm_llm.rank.distributed.group import Group
 from chiasm_llm.rank.inputs import StepHeader
 from chiasm_llm.scheduling.budget import step_budget
-from chiasm_llm.scheduling.step import Chunk, StatePlan, Step
+from chiasm_llm.scheduling.step import Chunk, Draft, StatePlan, Step
 
-# Each step is a list of (tokens cached, tokens new).
+# Each step is a list of (tokens cached, tokens new). Up to 16 new ones are a token and its draft,
+# and as long a draft is replayed.
 STEPS = {
     "1 decode at 2400": [(2400, 1)],
     "32 decodes at 2400": [(2400, 1)] * 32,
     "128 decodes at 660": [(660, 1)] * 128,
     "8 decodes at 14000": [(14000, 1)] * 8,
+    "1 draft of 9 at 2400": [(2400, 10)],
+    "32 drafts of 9 at 2400": [(2400, 10)] * 32,
     "46 tokens after 1400": [(1400, 46)],
     "prefill of 1453": [(0, 1453)],
     "prefill of 4096 after 6144": [(6144, 4096)],
@@ -43,19 +47,22 @@ BLOCKS = 5000
 TOWER_ROWS = (1400, 2145)
 
 
-def step_of(spans, state_blocks, vocab):
+def step_of(spans, packer, vocab):
     step, numbers = Step({}), itertools.count()
 
     def take(count):
         return array("i", itertools.islice(numbers, count))
 
     for start, count in spans:
-        blocks, state = take(-(-(start + count) // BLOCK_TOKENS)), take(state_blocks)
+        blocks, state = take(-(-(start + count) // BLOCK_TOKENS)), take(packer.state_blocks)
         tokens = array("i", torch.randint(vocab, (count,)).tolist())
-        plan = StatePlan(state, state, []) if state_blocks else None
-        step.chunks.append(
-            Chunk(None, start, count, 0, blocks, tokens, True, count == 1, state=plan)
-        )
+        chunk = Chunk(None, start, count, 0, blocks, tokens, True, count <= 1 + MAX_DRAFT_TOKENS)
+        if chunk.decoding and count > 1:
+            chunk.draft = Draft("prediction", list(tokens[1:]))
+        if packer.state_blocks:
+            log = take(packer.log_blocks) if chunk.draft else ()
+            chunk.state = StatePlan(state, state, [], log, chunk.drafted)
+        step.chunks.append(chunk)
     return step
 
 
@@ -83,12 +90,12 @@ def main(model, fp8):
     build = RunnerBuilder(
         checkpoint, spec, options, Group(0, ["cuda:0"], ""), device, torch.bfloat16
     )
-    decoder = build.load()
-    packer = build.packer(decoder, step_budget(256, on_gpu=True), bucketed=True)
+    decoder, budget = build.load(), step_budget(256, on_gpu=True, draft_tokens=MAX_DRAFT_TOKENS)
+    packer = build.packer(decoder, budget, bucketed=True)
     runner = build.runner(decoder, packer, BLOCKS)
     for name, spans in STEPS.items():
         runner.cache.pool.normal_(0, 0.1)  # zeros would multiply faster than real keys do
-        plan = packer.pack(step_of(spans, packer.state_blocks, spec.decoder.vocab))
+        plan = packer.pack(step_of(spans, packer, spec.decoder.vocab))
         if spec.decoder.experts:
             name += f", {experts_touched(partial(runner.forward, plan)):.0f} experts a layer"
         runner.warm_up([StepHeader.of(plan).shape], capture=True)

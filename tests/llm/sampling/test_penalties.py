@@ -12,7 +12,7 @@ from chiasm.core.generation import Sampling
 from chiasm_llm.messages import Submit
 from chiasm_llm.rank.sampling import penalties
 from chiasm_llm.scheduling.sequence import SequenceState
-from chiasm_llm.scheduling.step import Chunk, Step
+from chiasm_llm.scheduling.step import Chunk, Draft, Step
 
 VOCAB = 700
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -68,6 +68,22 @@ def test_each_row_gets_its_own_penalties(row_stride, device):
             each.tokens.append(rng.randrange(rng.choice([9, VOCAB])))
         if rng.random() < 0.25:
             running.pop(rng.randrange(len(running))).ended = True
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_drafts_rows_get_the_bits_that_one_step_after_another_would(device):
+    settings = dict(repetition_penalty=1.7, presence_penalty=0.4, frequency_penalty=0.3)
+    settings |= dict(logit_bias={3: 1.5}, banned_sequences=[[9, 3, 0, 5]])
+    drafting, plain = (sequence([1, 2, 3], [4, 9], **settings) for _ in range(2))
+    draft, step = [3, 0, 4, 3, 8], step_of([drafting])
+    step.chunks[0].draft = Draft("ngram", draft)
+    together = torch.randn(len(draft) + 1, VOCAB, device=device)
+    one_by_one, table = together.clone(), penalties.Penalties()
+    table.apply(step, together)
+    for row, token in zip(one_by_one, [*draft, 0], strict=True):
+        table.apply(step_of([plain]), row[None])
+        plain.tokens.append(token)
+    assert torch.equal(together, one_by_one) and together[2, 5] < -1e29
 
 
 def test_a_step_uploads_only_what_its_newest_token_changed(monkeypatch):
