@@ -28,6 +28,8 @@ from chiasm_kernels.recurrent import (
 from chiasm_kernels.reference.delta_net import load_state
 
 Operation = Callable[..., Tensor]
+# A key this much larger than the others makes an attention kernel start again.
+_OUTLIER = 64
 
 
 @dataclass(frozen=True)
@@ -247,6 +249,7 @@ class Probes:
         """The rows after the last segment are padding, whose NaN must reach nothing."""
         qkv = self._normal(0, 224, 3, self.heads, self.head_size)
         qkv[218:] = torch.nan
+        qkv[70, 1, 0] *= _OUTLIER
         return [
             operation(
                 *qkv.unbind(1), self._ints(*plan_varlen([4, 64, 150]), 0, 0, 0, 0).view(-1, 4)
@@ -262,7 +265,9 @@ class Probes:
         return [self._attention(operation, [(0, 5), (70, 150), (64, 1)], decoding=False)]
 
     def tile_attention(self, operation: Operation) -> list[Tensor]:
-        return [operation(*self._normal(0, 2, n, 3, 2, 64).unbind(2)) for n in (257, 193, 64)]
+        tiles = [self._normal(0, 2, n, 3, 2, 64) for n in (257, 193, 64)]
+        tiles[0][0, 9, 1] *= _OUTLIER
+        return [operation(*qkv.unbind(2)) for qkv in tiles]
 
     def sample(self, operation: Operation) -> list[Tensor]:
         logits = (2 * self._normal(0, 6, self.vocab + 3).float())[:, : self.vocab]
@@ -290,6 +295,8 @@ class Probes:
         self, operation: Operation, spans: list[tuple[int, int]], *, decoding: bool
     ) -> Tensor:
         keys, values = self._cache(1, 4 * len(spans)), self._cache(2, 4 * len(spans))
+        if not decoding:
+            keys[:, 0, 3] = (keys[:, 0, 3].float() * _OUTLIER).to(keys.dtype)
         metadata = self._metadata(spans, decoding, keys, values)
         tokens = sum(count for _, count in spans)
         q = self._normal(0, tokens, self.heads + 2 * self.kv_heads, self.head_size)[:, : self.heads]

@@ -1,10 +1,8 @@
-"""Attention over the paged KV cache, with an online softmax in base 2.
+"""Attention over the paged KV cache.
 
 No slot past a sequence's end is ever loaded. A reused block may hold its last owner's NaN, and
 masking the scores would not stop 0 * NaN.
 """
-
-import math
 
 import torch
 import triton
@@ -23,13 +21,14 @@ from chiasm_kernels.attention_metadata import (
 )
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 from chiasm_kernels.triton_ops.fp8_bytes import loadable, widen
+from chiasm_kernels.triton_ops.softmax import may_keep_peak, outgrown, softmax_scale, weigh
 
 
 @triton.jit
 def _attend(
     total, mass, peak, q, last_visible, keys, values, table, start, stop, kv_head, scale,
     block_stride, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
-    KEYS: tl.constexpr, MASKED: tl.constexpr,
+    KEYS: tl.constexpr, MASKED: tl.constexpr, FOLLOW: tl.constexpr,
 ):  # fmt: skip
     """Folds positions start..stop into the running softmax. Unless MASKED, all are visible."""
     tokens, channels = tl.arange(0, KEYS), tl.arange(0, PADDED)
@@ -56,12 +55,8 @@ def _attend(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:
             scores = tl.where(positions[None, :] <= last_visible[:, None], scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_peak[:, None])
-        fade = tl.exp2(peak - new_peak)
-        mass = mass * fade + tl.sum(weights, 1)
-        total = tl.dot(weights.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
-        peak = new_peak
+        weights, fade, mass, peak = weigh(scores, scale, mass, peak, FOLLOW)
+        total = tl.dot(weights.to(v.dtype), v, total * fade, input_precision="ieee")
     return total, mass, peak
 
 
@@ -70,7 +65,7 @@ def _prefill(
     out, queries, keys, values, blocks, query_blocks, q_stride, scale, block_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     BLOCK: tl.constexpr, KEYS: tl.constexpr, QUERIES: tl.constexpr, PACKED: tl.constexpr,
-    PDL: tl.constexpr,
+    KEEP_PEAK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """QUERIES tokens of one query block, for PACKED heads that share their keys."""
     await_inputs(PDL)
@@ -90,13 +85,20 @@ def _prefill(
     peak = tl.full((PACKED * QUERIES,), -float("inf"), tl.float32)
     kv_head, diagonal = tl.program_id(0) * PACKED // (HEADS // KV_HEADS), position // KEYS * KEYS
     total, mass, peak = _attend(
-        total, mass, peak, q, position + tokens, keys, values, table, 0, diagonal,
-        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, KEYS, False,
+        total, mass, peak, q, position + tokens, keys, values, table, diagonal, position + count,
+        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, KEYS, True, True,
     )  # fmt: skip
     total, mass, peak = _attend(
-        total, mass, peak, q, position + tokens, keys, values, table, diagonal, position + count,
-        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, KEYS, True,
+        total, mass, peak, q, position + tokens, keys, values, table, 0, diagonal,
+        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, KEYS, False, not KEEP_PEAK,
     )  # fmt: skip
+    if KEEP_PEAK:
+        again = outgrown(mass)
+        total, mass, peak = _attend(
+            tl.where(again, 0.0, total), tl.where(again, 0.0, mass), peak, q, position + tokens,
+            keys, values, table, 0, tl.where(again, position + count, 0), kv_head, scale,
+            block_stride, SIZE, PADDED, BLOCK, KEYS, True, True,
+        )  # fmt: skip
     tl.store(out + (rows * HEADS + heads) * SIZE + channels, total / mass[:, None], inside)
 
 
@@ -126,7 +128,7 @@ def _attend_split(
         mass, peak = tl.zeros((ROWS,), tl.float32), tl.full((ROWS,), -float("inf"), tl.float32)
         total, mass, peak = _attend(
             total, mass, peak, q, tl.minimum(length + tokens, stop) - 1, keys, values, table,
-            start, stop, kv_head, scale, block_stride, SIZE, PADDED, BLOCK, KEYS, True,
+            start, stop, kv_head, scale, block_stride, SIZE, PADDED, BLOCK, KEYS, True, True,
         )  # fmt: skip
         result = total / mass[:, None]
         if splits == 1:
@@ -224,7 +226,7 @@ def prefill_attention(
     _prefill[heads // packed, len(metadata.query_blocks), QUERY_BLOCK_TOKENS // side](
         out, q, loadable(keys), loadable(values), metadata.blocks, metadata.query_blocks,
         q.stride(0), softmax_scale(size), keys.stride(0), heads, kv_heads, size, _padded(size),
-        BLOCK_TOKENS, side, side, packed, num_warps=warps, num_stages=stages,
+        BLOCK_TOKENS, side, side, packed, may_keep_peak(q), num_warps=warps, num_stages=stages,
         **pdl_arguments(q.device),
     )  # fmt: skip
 
@@ -270,10 +272,6 @@ def _decode_config(q: Tensor, group: int, run_tokens: int) -> tuple[int, int, in
     is_small = q.itemsize == 2 and size <= 128 and rows == 16
     stages = 2 if 4 * BLOCK_TOKENS * size * q.itemsize < gpus.shared_bytes(q.device) else 1
     return rows, tokens, stages, 128 if is_small and gpus.is_hopper(q.device) else None
-
-
-def softmax_scale(head_size: int) -> float:
-    return math.log2(math.e) / math.sqrt(head_size)
 
 
 def _padded(size: int) -> int:

@@ -7,17 +7,31 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from chiasm_kernels import gpus, reference
 from chiasm_kernels.attention_metadata import VARLEN_BLOCK_TOKENS
-from chiasm_kernels.triton_ops.attention import softmax_scale
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
+from chiasm_kernels.triton_ops.softmax import may_keep_peak, outgrown, softmax_scale, weigh
 
-_QUERIES = 64
+_QUERIES, _WARPS, _STAGES, _KEYS = 64, 4, 2, 128
+
+
+@triton.jit
+def _fold_tile(
+    q, first_value, peak, key_blocks, value_blocks, first_row, stop, column, scale,
+    KEYS: tl.constexpr, FOLLOW: tl.constexpr,
+):  # fmt: skip
+    total, mass = tl.broadcast_to(first_value, q.shape), tl.full(peak.shape, 1.0, tl.float32)
+    for row in range(first_row + 1, stop, KEYS):
+        scores = tl.dot(q, key_blocks.load([row, column]).T)
+        weights, fade, mass, peak = weigh(scores, scale, mass, peak, FOLLOW)
+        v = value_blocks.load([row, column])
+        total = tl.dot(weights.to(v.dtype), v, total * fade)
+    return total, mass
 
 
 @triton.jit
 def _attend_in_tile(
     out, queries, keys, values, key_blocks, value_blocks, scale,
     TOKENS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, KEEP_PEAK: tl.constexpr,
 ):  # fmt: skip
     """The class token only starts the running softmax. cuDNN would pay a block of keys for it."""
     first_row, column = tl.program_id(2) * TOKENS, tl.program_id(1) * SIZE
@@ -27,16 +41,10 @@ def _attend_in_tile(
     first_key = tl.load(keys + first_row * STRIDE + channels).to(tl.float32)
     first_value = tl.load(values + first_row * STRIDE + channels).to(tl.float32)
     peak = tl.sum(q.to(tl.float32) * first_key, 1) * scale
-    mass = tl.full((QUERIES,), 1.0, tl.float32)
-    total = tl.broadcast_to(first_value, (QUERIES, SIZE))
-    for start in range(1, TOKENS, KEYS):
-        scores = tl.dot(q, key_blocks.load([first_row + start, column]).T)
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights, fade = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
-        mass = mass * fade + tl.sum(weights, 1)
-        v = value_blocks.load([first_row + start, column])
-        total = tl.dot(weights.to(v.dtype), v, total * fade[:, None])
-        peak = new_peak
+    rest = key_blocks, value_blocks, first_row, first_row + TOKENS, column, scale
+    total, mass = _fold_tile(q, first_value, peak, *rest, KEYS, not KEEP_PEAK)
+    if KEEP_PEAK and outgrown(mass):
+        total, mass = _fold_tile(q, first_value, peak, *rest, KEYS, True)
     target = out + (first_row + tokens) * (HEADS * SIZE) + channels
     tl.store(target, total / mass[:, None], tokens < TOKENS)
 
@@ -52,12 +60,13 @@ def tile_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def attend_after_class_token(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     tiles, tokens, heads, size = q.shape
-    keys = 128 if tokens % 128 == 1 else 64
+    keys = _KEYS if tokens % 128 == 1 else 64
     out = q.new_empty(tiles * tokens, heads * size)
     blocks = [TensorDescriptor.from_tensor(x.view(out.shape), [keys, size]) for x in (k, v)]
     _attend_in_tile[triton.cdiv(tokens, _QUERIES), heads, tiles](
         out, q, k, v, *blocks, softmax_scale(size),
-        tokens, heads, size, q.stride(1), _QUERIES, keys, num_stages=2,
+        tokens, heads, size, q.stride(1), _QUERIES, keys, may_keep_peak(q),
+        num_stages=_STAGES, num_warps=_WARPS,
     )  # fmt: skip
     return out
 
@@ -73,35 +82,38 @@ def _load_rows(start, first: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constex
 
 @triton.jit
 def _fold_keys(
-    total, total_rest, mass, peak, q, q_rest, keys, values, stride, start, stop, scale,
-    SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, KEYS: tl.constexpr,
-    MASKED: tl.constexpr,
+    sums, queries, keys, values, stride, start, stop, scale, SIZE: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+    FOLLOW: tl.constexpr,
 ):  # fmt: skip
-    """Adds KEYS keys to the running softmax. None past `stop` is read: it is another picture's."""
-    rows = start + tl.arange(0, KEYS)
-    at, inside = rows[:, None] * stride, (rows < stop)[:, None] if MASKED else None
-    scores = tl.dot(q, _load_rows(keys + at, 0, MAIN, SIZE, inside).T, input_precision="ieee")
-    if REST > 0:
-        k = _load_rows(keys + at, MAIN, REST, SIZE, inside)
-        scores = tl.dot(q_rest, k.T, scores, input_precision="ieee")
-    if MASKED:
-        scores = tl.where((rows < stop)[None, :], scores, -float("inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights, fade = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
-    mass, weights = mass * fade + tl.sum(weights, 1), weights.to(q.dtype)
-    v = _load_rows(values + at, 0, MAIN, SIZE, inside)
-    total = tl.dot(weights, v, total * fade[:, None], input_precision="ieee")
-    if REST > 0:
-        v_rest = _load_rows(values + at, MAIN, REST, SIZE, inside)
-        total_rest = tl.dot(weights, v_rest, total_rest * fade[:, None], input_precision="ieee")
-    return total, total_rest, mass, new_peak
+    """Adds keys start..stop to the running softmax. None past `stop` is read: it is another's."""
+    total, total_rest, mass, peak = sums
+    q, q_rest = queries
+    # A loop even where it turns once at most. Under an `if`, the operands would reuse one address
+    # in shared memory, and ptxas 12.8 would then give a product a stale descriptor.
+    for first in range(start, stop, KEYS):
+        rows = first + tl.arange(0, KEYS)
+        at, inside = rows[:, None] * stride, (rows < stop)[:, None] if MASKED else None
+        scores = tl.dot(q, _load_rows(keys + at, 0, MAIN, SIZE, inside).T, input_precision="ieee")
+        if REST > 0:
+            k = _load_rows(keys + at, MAIN, REST, SIZE, inside)
+            scores = tl.dot(q_rest, k.T, scores, input_precision="ieee")
+        if MASKED:
+            scores = tl.where((rows < stop)[None, :], scores, -float("inf"))
+        weights, fade, mass, peak = weigh(scores, scale, mass, peak, FOLLOW)
+        rounded, v = weights.to(q.dtype), _load_rows(values + at, 0, MAIN, SIZE, inside)
+        total = tl.dot(rounded, v, total * fade, input_precision="ieee")
+        if REST > 0:
+            v_rest = _load_rows(values + at, MAIN, REST, SIZE, inside)
+            total_rest = tl.dot(rounded, v_rest, total_rest * fade, input_precision="ieee")
+    return total, total_rest, mass, peak
 
 
 @triton.jit
 def _varlen(
     out, queries, keys, values, table, stride, scale,
     HEADS: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, KEEP_PEAK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Heads of 72 or 80 are multiplied as 64 + 16 channels, which wastes less than 128."""
     await_inputs(PDL)
@@ -119,18 +131,19 @@ def _varlen(
         q_rest = _load_rows(queries + rows * stride + column, MAIN, REST, SIZE, inside)
         total_rest = tl.zeros((QUERIES, REST), tl.float32)
     mass, peak = tl.zeros((QUERIES,), tl.float32), tl.full((QUERIES,), -float("inf"), tl.float32)
-    whole = start + (stop - start) // KEYS * KEYS
-    for first in range(start, whole, KEYS):
+    # The last block, whole or not, goes first.
+    last = start + (stop - start - 1) // KEYS * KEYS
+    sums, inputs = (total, total_rest, mass, peak), ((q, q_rest), keys + column, values + column)
+    sums = _fold_keys(sums, *inputs, stride, last, stop, scale, SIZE, MAIN, REST, KEYS, True, True)
+    total, total_rest, mass, peak = _fold_keys(
+        sums, *inputs, stride, start, last, scale, SIZE, MAIN, REST, KEYS, False, not KEEP_PEAK
+    )
+    if KEEP_PEAK:
+        again = outgrown(mass)
+        total, total_rest = tl.where(again, 0.0, total), tl.where(again, 0.0, total_rest)
         total, total_rest, mass, peak = _fold_keys(
-            total, total_rest, mass, peak, q, q_rest, keys + column, values + column, stride,
-            first, stop, scale, SIZE, MAIN, REST, KEYS, False,
-        )  # fmt: skip
-    # At most one turn. As an `if`, its operands would reuse one address in shared memory, and
-    # ptxas 12.8 would then give a product a stale descriptor.
-    for first in range(whole, stop, KEYS):
-        total, total_rest, mass, peak = _fold_keys(
-            total, total_rest, mass, peak, q, q_rest, keys + column, values + column, stride,
-            first, stop, scale, SIZE, MAIN, REST, KEYS, True,
+            (total, total_rest, tl.where(again, 0.0, mass), peak), *inputs, stride, start,
+            tl.where(again, stop, start), scale, SIZE, MAIN, REST, KEYS, True, True,
         )  # fmt: skip
     target, channels = out + rows * (HEADS * SIZE) + column, tl.arange(0, MAIN)[None, :]
     tl.store(target + channels, total / mass[:, None], inside & (channels < SIZE))
@@ -147,7 +160,7 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
     out, (queries, keys, warps, stages) = q.new_zeros(tokens, heads * size), _varlen_config(q)
     _varlen[len(table), heads, VARLEN_BLOCK_TOKENS // queries](
         out, q, k, v, table, stride, softmax_scale(size), heads, size, main, rest,
-        queries, keys, num_warps=warps, num_stages=stages,
+        queries, keys, may_keep_peak(q), num_warps=warps, num_stages=stages,
         **pdl_arguments(q.device),
     )  # fmt: skip
     return out

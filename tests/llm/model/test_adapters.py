@@ -127,9 +127,20 @@ def test_fused_matrices_equal_the_merged_model(family, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape, dtype", [("tiny-qwen3.5", "float32"), ("tiny-qwen3.5", "float16")])
-def test_adapters_and_scores_in_cuda_graphs(shape, dtype, write_checkpoint, tmp_path):
-    model, ranks = write_checkpoint(shape), {"a": 16, "b": 8, "c": 40}
+@pytest.mark.parametrize(
+    "shape, dtype, form",
+    [
+        ("tiny-qwen3.5", "float32", None),
+        ("tiny-qwen3.5", "float16", None),
+        ("tiny-qwen3.5-blocks", "float32", "fp8-blocks"),
+        ("tiny-qwen3.5-blocks", "float32", "ct-w4a16-128"),
+    ],
+)
+def test_adapters_and_scores_in_cuda_graphs(shape, dtype, form, write_checkpoint, tmp_path):
+    served = model = write_checkpoint(shape)
+    if form:
+        served, model = quantise(model, tmp_path, form)
+    ranks = {"a": 16, "b": 8, "c": 40}
     folders = {"": model} | {
         name: merged(
             model,
@@ -144,7 +155,7 @@ def test_adapters_and_scores_in_cuda_graphs(shape, dtype, write_checkpoint, tmp_
     }
     modules = ",".join(f"{name}={tmp_path / name}" for name in ranks)
     options = "--kv-cache-tokens=8192", "--max-batch-size=16", "--require-kernels"
-    with serving(model, *options, f"--dtype={dtype}", f"--lora-modules={modules}") as server:
+    with serving(served, *options, f"--dtype={dtype}", f"--lora-modules={modules}") as server:
         assert "CUDA graphs are on" in server.log
         together = [prompt.submit(8, name, prompt_logprobs=1) for name, prompt in prompts.items()]
         answers = [*exchange(server, *together), *exchange(server, prompts["c"].submit(8, "c"))]

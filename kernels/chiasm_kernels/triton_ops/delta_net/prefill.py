@@ -31,18 +31,18 @@ def _convolve_part(
     channels, places = head_part(head, PART, L)
     channels, places, real = channels[None, :], places[None, :], tokens < count
     total = tl.zeros((tokens.shape[0], channels.shape[1]), tl.float32)
+    matrices, histories, blocks, source, first_record, block_words = state
+    history = locate_record(
+        matrices, histories, blocks, source, first_record + head, block_words, L
+    )[1]
+    # The taps are summed in one order, wherever the prompt was cut.
     for tap in tl.static_range(L.width):
         rows = tokens + (tap + 1 - L.width)
         value = tl.load(x + rows * stride + channels, real & (rows + before >= 0), 0.0)
+        if tap < L.width - 1:
+            kept = history + (tokens + before + tap) * L.history + places
+            value += tl.load(kept, real & (rows + before < 0) & (source >= 0), 0.0)
         total += value.to(tl.float32) * tl.load(conv + tap * L.channels + channels).to(tl.float32)
-    matrices, histories, blocks, source, first_record, block_words = state
-    if (source >= 0) & (before < L.width - 1):
-        record = first_record + head
-        history = locate_record(matrices, histories, blocks, source, record, block_words, L)[1]
-        for tap in tl.static_range(L.width - 1):
-            kept = tokens + before + tap
-            old = tl.load(history + kept * L.history + places, real & (kept < L.width - 1), 0.0)
-            total += old.to(tl.float32) * tl.load(conv + tap * L.channels + channels).to(tl.float32)
     total = silu(total)
     if PART < 2:
         total *= tl.rsqrt(
