@@ -92,7 +92,7 @@ class Engine:
     def _forward(self, step: Step) -> tuple[Tensor, PromptScores | None]:
         plan = self._runner.packer.pack(step)
         self._group.send_plan(plan)
-        scores = PromptScores(step) if step.scored_rows else None
+        scores = self._sampler.prompt_scores(step)
         fill = partial(self._features.fill, step)
         return self._runner.forward(plan, fill, scores.add if scores else None), scores
 

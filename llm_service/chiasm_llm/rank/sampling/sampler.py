@@ -15,6 +15,7 @@ from chiasm_kernels import Kernels
 from chiasm_llm.rank.sampling.grammars import Grammars
 from chiasm_llm.rank.sampling.masks import AllowedTokens
 from chiasm_llm.rank.sampling.penalties import Penalties
+from chiasm_llm.rank.sampling.scoring import PromptScores
 from chiasm_llm.rank.transfer import upload
 from chiasm_llm.scheduling.sequence import SequenceState
 from chiasm_llm.scheduling.step import Chunk, Step
@@ -55,6 +56,9 @@ class Sampler:
         self._penalties = Penalties()
         self._allowed = AllowedTokens()
 
+    def prompt_scores(self, step: Step) -> PromptScores | None:
+        return PromptScores(step, self._kernels) if step.scored_rows else None
+
     def sample(self, step: Step, logits: Tensor) -> SampledTokens:
         """Call it once every earlier step is complete: penalties and grammars read their tokens."""
         settings: list[float] = []
@@ -90,7 +94,8 @@ class Sampler:
         device = logits.device
         if wanted:
             rows = upload(np.array(list(wanted)), device)
-            unadjusted = logits[rows].log_softmax(-1)
+            unadjusted = logits[rows]
+            unadjusted -= self._kernels.logsumexp(unadjusted)
         self._penalties.apply(step, logits)
         if limited:
             self._allowed.apply(limited, logits)

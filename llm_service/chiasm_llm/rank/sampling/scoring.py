@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from chiasm.core.generation import Logprobs
+from chiasm_kernels import Kernels
 from chiasm_llm.messages import Scored
 from chiasm_llm.rank.transfer import upload
 from chiasm_llm.scheduling.step import Step
@@ -16,7 +17,8 @@ from chiasm_llm.scheduling.step import Step
 class PromptScores:
     """One step's scores. Logits come a few rows at a time, and only a few numbers of each stay."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, kernels: Kernels) -> None:
+        self._kernels = kernels
         self._chunks = [chunk for chunk in step.chunks if chunk.scored]
         targets = [c.sequence.tokens[c.scored.start + 1 : c.scored.stop + 1] for c in self._chunks]
         self._targets = np.concatenate(targets, dtype=np.int64)
@@ -29,7 +31,7 @@ class PromptScores:
         targets, self._targets = np.split(self._targets, [len(logits)])
         own = logits.gather(1, upload(targets, logits.device)[:, None])
         best, ids = logits.topk(min(self._most, logits.shape[1]))
-        logprobs = torch.cat([own, best], 1) - logits.logsumexp(1, keepdim=True)
+        logprobs = torch.cat([own, best], 1) - self._kernels.logsumexp(logits)
         ranks = logits.gt_(own).sum(1).int() + 1
         self._parts.append(tuple(t.to("cpu", non_blocking=True) for t in (logprobs, ids, ranks)))
 
