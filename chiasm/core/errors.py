@@ -1,5 +1,6 @@
 """The closed set of ways in which a request or a start-up can fail."""
 
+import traceback
 from enum import StrEnum
 
 
@@ -82,6 +83,16 @@ def internal(error: BaseException) -> ChiasmError:
         Code.INTERNAL_ERROR,
         f"Chiasm hit a bug ({type(error).__name__}). The server's log has the traceback.",
     )
+
+
+def is_bug(error: Exception) -> bool:
+    """Whether an exception from reading a file means wrong code or a wrong library, not a bad file.
+
+    Pillow raises these types on bad files too, so its own do not count.
+    """
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    in_pillow = frame.f_globals.get("__name__", "").startswith("PIL.")
+    return isinstance(error, (AttributeError, ImportError, NameError, TypeError)) and not in_pillow
 
 
 def prompt_too_long(text_tokens: int, image_tokens: int, limit: int, reason: str) -> ChiasmError:

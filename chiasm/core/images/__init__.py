@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from chiasm.core.errors import ChiasmError, Code
+from chiasm.core.errors import ChiasmError, Code, is_bug
 from chiasm.core.images import ico, jpeg, levels, other_files, png, tiff
 from chiasm.core.limits import MAX_IMAGE_PIXELS
 
@@ -98,6 +98,8 @@ def _opened(data: bytes, directory: int | None, *, pixels: bool) -> Iterator[_Op
     except UnidentifiedImageError:
         raise _invalid(_why_unreadable(data)) from None
     except Exception as error:  # Pillow's decoders raise many types
+        if is_bug(error):
+            raise
         raise _invalid(f"it is truncated or corrupt ({error}).") from None
 
 

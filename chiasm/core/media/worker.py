@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 from PIL import Image
 
-from chiasm.core.errors import ChiasmError
+from chiasm.core.errors import ChiasmError, is_bug
 from chiasm.core.media import messages
 from chiasm.core.media.messages import Reply, WorkerJob
 
@@ -42,6 +42,8 @@ class _Server:
             problem = f"needs over {self._memory_bytes >> 20} MiB of memory to read."
             return Reply(problem=problem, spent=True), b""
         except Exception as error:  # the libraries raise many types
+            if is_bug(error):
+                raise  # the traceback goes to the log, and the parent reports an internal error
             cause = getattr(error, "strerror", None) or str(error).rstrip(".")
             return Reply(problem=f"is truncated or corrupt ({cause})."), b""
         finally:

@@ -130,3 +130,9 @@ def test_a_damaged_file_decodes_to_its_stated_size_or_is_refused(name):
             assert images.upright_size(bytes(data)) == images.decode(bytes(data)).size
         except ChiasmError as error:
             assert error.code == Code.INVALID_IMAGE
+
+
+def test_a_wrong_call_is_not_blamed_on_the_file(monkeypatch):
+    monkeypatch.setattr(images.levels, "to_rgb", lambda: None)
+    with pytest.raises(TypeError):
+        images.decode(file_of(picture(0, 8, 8)))

@@ -118,6 +118,18 @@ def test_only_the_frames_since_a_keyframe_are_decoded(monkeypatch):
     assert len(decoded) <= 3 * 12
 
 
+def test_a_title_need_not_be_utf8(workers):
+    data = video_of(FRAMES, "matroska")
+    assert b"Lavf" in data
+    assert Video(workers, data.replace(b"Lavf", b"L\xe4vf")).info().frames == len(FRAMES)
+
+
+def test_a_wrong_call_is_not_blamed_on_the_file(workers):
+    with pytest.raises(ChiasmError, match="The log says why") as caught:
+        workers.run(Video(workers, video_of(FRAMES))._file, "it", "info", "an argument too many")
+    assert caught.value.code == "internal_error"
+
+
 def test_bad_videos_are_named(workers, tmp_path):
     (other := tmp_path / "other.mp4").write_bytes(whole := video_of(FRAMES))
     matroska = video_of(FRAMES, "matroska")

@@ -50,9 +50,9 @@ def _page_offsets(data: bytes) -> list[int | None]:
             with warnings.catch_warnings(action="error"):  # Pillow only warns of a cut directory
                 file.seek(offset)
                 tags.load(file)
+            is_copy = tags.get(Tag.NewSubfileType, 0) & _NOT_A_PAGE
         except Exception:
             return [*pages, None]
-        is_copy = tags.get(Tag.NewSubfileType, 0) & _NOT_A_PAGE
         if not (is_copy or tags.get(Tag.SubfileType) == _REDUCED):
             pages.append(offset)
     return pages or [first]

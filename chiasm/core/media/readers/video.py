@@ -4,7 +4,7 @@ import io
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import av
 from av.container import InputContainer
@@ -19,6 +19,11 @@ from chiasm.core.media.readers.base import unreadable
 _DECODER_THREADS = 4
 # A file is cut short if its packets end this much before the duration in its header.
 _MISSING_S = 1.0
+# PyAV 18 refuses a title that is not UTF-8 unless told otherwise. 19 takes it, and not this
+# setting.
+_ANY_METADATA: dict[str, Any] = (
+    {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+)
 # By the counterclockwise angle in the display matrix.
 _UPRIGHT = {
     90: Image.Transpose.ROTATE_90,
@@ -70,8 +75,8 @@ class Reader:
             "r",
             format=container,
             container_options={"protocol_whitelist": "none"},
-            metadata_errors="replace",
             io_open=_refuse_to_open,
+            **_ANY_METADATA,
         )
         cover = av.stream.Disposition.attached_pic
         streams = [s for s in self._container.streams.video if not s.disposition & cover]
