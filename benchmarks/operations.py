@@ -20,6 +20,7 @@ from chiasm_kernels.attention_metadata import decode_wave, plan_attention
 from chiasm_kernels.recurrent import Decoding, DeltaNetWeights, StateCache, plan_states
 
 HIDDEN, MLP, HEADS, KV_HEADS, SIZE, VOCAB, PROMPT = 3584, 18944, 28, 4, 128, 151674, 2358
+QWEN_VOCAB = 248320
 COPIES = 6
 DEVICE = torch.device("cuda")
 
@@ -144,15 +145,22 @@ def native_tower_attention(patches):
     return Case("varlen_attention", (*qkv, table), builtin, flops=4 * qkv[0].numel() * patches)
 
 
-def sample(temperature, top_p):
-    logits = 3 * normal(128, VOCAB, dtype=torch.float32)
-    settings = torch.tensor([[temperature, 0, top_p, 0.0]], device=DEVICE).repeat(128, 1)
+def sample(temperature, top_k, top_p):
+    logits = 3 * normal(128, QWEN_VOCAB, dtype=torch.float32)
+    settings = torch.tensor([[temperature, top_k, top_p, 0.0]], device=DEVICE).repeat(128, 1)
     keys = torch.randint(1 << 30, (128, 2), dtype=torch.int32, device=DEVICE)
 
     def builtin():
         return logits.sort().values.softmax(1).cumsum(1) if temperature else logits.argmax(1)
 
     return Case("sample", (logits, settings, keys), builtin, logits.nbytes)
+
+
+def rule_out():
+    logits = normal(128, QWEN_VOCAB, dtype=torch.float32)
+    masks = torch.zeros(128, QWEN_VOCAB // 32, dtype=torch.int32, device=DEVICE)
+    arguments = logits, torch.arange(128, dtype=torch.int32, device=DEVICE), masks, -1.0
+    return Case("rule_out", arguments, lambda: reference.rule_out(*arguments), 2 * logits.nbytes)
 
 
 def resize():
@@ -186,8 +194,10 @@ CASES = {
     "activated_linear, 8 tiles": tower_mlp,
     "tile_attention, 8 tiles": tower_attention,
     "varlen_attention, 5600 patches": lambda: native_tower_attention(5600),
-    "sample, 128 greedy": lambda: sample(0, 1),
-    "sample, 128 with top-p": lambda: sample(1, 0.9),
+    "sample, 128 greedy": lambda: sample(0, 0, 1),
+    "sample, 128 with top-p": lambda: sample(1, 0, 0.9),
+    "sample, 128 with top-k and top-p": lambda: sample(0.7, 20, 0.8),
+    "rule_out, 128 masks": rule_out,
     "resize, 1600×900": resize,
 }
 

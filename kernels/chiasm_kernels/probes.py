@@ -276,6 +276,13 @@ class Probes:
         settings_tensor = torch.tensor([*settings, settings[1]], device=self.device)
         return [operation(logits, settings_tensor, self._ints(*range(-6, 6)).view(6, 2))]
 
+    def rule_out(self, operation: Operation) -> list[Tensor]:
+        logits = self._normal(0, 3, self.vocab + 3).float()
+        # Any bits will do.
+        masks = random_normal(1, (2, self.vocab // 32 + 1), self.device, torch.float32)
+        operation(logits[:, : self.vocab], self._ints(2, 0), masks.view(torch.int32), -8.0)
+        return [logits]
+
     def logsumexp(self, operation: Operation) -> list[Tensor]:
         return [operation((4 * self._normal(0, 3, self.vocab + 3).float())[:, : self.vocab])]
 

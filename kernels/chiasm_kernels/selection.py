@@ -48,6 +48,7 @@ class Kernels:
         self.resize = reference.resize
         self.rope_and_store = reference.rope_and_store
         self.rotate_heads = reference.rotate_heads
+        self.rule_out = reference.rule_out
         self.sample = reference.sample
         self.sigmoid_mul = reference.sigmoid_mul
         self.tile_attention = reference.tile_attention

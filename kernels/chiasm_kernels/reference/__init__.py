@@ -22,7 +22,7 @@ from chiasm_kernels.reference.products import (
     w8a8_linear,
 )
 from chiasm_kernels.reference.resample import FILTER_SUPPORT, resize
-from chiasm_kernels.reference.sampling import sample
+from chiasm_kernels.reference.sampling import rule_out, sample
 
 __all__ = [
     "FILTER_SUPPORT",
@@ -43,6 +43,7 @@ __all__ = [
     "resize",
     "rope_and_store",
     "rotate_heads",
+    "rule_out",
     "sample",
     "sigmoid_mul",
     "silu_mul",

@@ -30,6 +30,16 @@ def sample(logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
     return tokens.masked_fill_(~logits.isfinite().all(-1), -1)
 
 
+def rule_out(logits: Tensor, rows: Tensor, masks: Tensor, term: float) -> None:
+    """In each of the int32 `rows`, adds `term` to the logits whose bit in its mask is clear.
+
+    A row of `masks` is int32 words, the lowest bit first.
+    """
+    shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+    banned = (~masks.view(torch.uint8)[..., None] >> shifts & 1).flatten(1)
+    logits.index_add_(0, rows, banned[:, : logits.shape[1]].float(), alpha=term)
+
+
 def _gumbel(key: Tensor, count: int) -> Tensor:
     low, high = key.long() & 0xFFFFFFFF
     bits = _mix(_mix(torch.arange(count, device=key.device) ^ low) ^ high)

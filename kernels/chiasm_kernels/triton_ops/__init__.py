@@ -12,7 +12,7 @@ from chiasm_kernels.triton_ops.mixture import experts
 from chiasm_kernels.triton_ops.pointwise import add_norm, embed, logsumexp, sigmoid_mul, silu_mul
 from chiasm_kernels.triton_ops.resample import resize
 from chiasm_kernels.triton_ops.rope import rope_and_store, rotate_heads
-from chiasm_kernels.triton_ops.sampling import sample
+from chiasm_kernels.triton_ops.sampling import rule_out, sample
 from chiasm_kernels.triton_ops.tower_attention import tile_attention, varlen_attention
 from chiasm_kernels.triton_ops.weight_only import quantized_linear
 
@@ -33,6 +33,7 @@ __all__ = [
     "resize",
     "rope_and_store",
     "rotate_heads",
+    "rule_out",
     "sample",
     "sigmoid_mul",
     "silu_mul",

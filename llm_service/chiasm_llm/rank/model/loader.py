@@ -26,6 +26,7 @@ _KERNELS = (
     "logsumexp",
     "prefill_attention",
     "rope_and_store",
+    "rule_out",
     "sample",
 )
 

@@ -1,6 +1,7 @@
 """Holds answers to their grammars: llguidance says which tokens may come next."""
 
 import functools
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -12,16 +13,18 @@ from torch import Tensor
 
 from chiasm.core.errors import ChiasmError
 from chiasm.models.tokenizer import Tokenizer
+from chiasm_kernels import Kernels
 from chiasm_llm.messages import Abort, Predict, Refused, Submit, ToRank
 from chiasm_llm.rank.sampling.grammar_compiler import GrammarCompiler, refusal
-from chiasm_llm.rank.sampling.masks import rule_out
+from chiasm_llm.rank.sampling.masks import empty_masks, rule_out
 from chiasm_llm.scheduling.sequence import SequenceState
 from chiasm_llm.scheduling.step import Chunk
 from chiasm_llm.speculation.sources import Guess, Guesser
 
 # Far below what penalties and bias can add up to, so that none of them can break a grammar.
 _OFF_GRAMMAR = -1e35
-_MASK_THREADS = 4
+# A JSON mask takes about 70 µs, and those of a whole batch must be ready within one step.
+_MASK_THREADS = 8
 
 
 @dataclass(slots=True)
@@ -36,11 +39,12 @@ class Grammars:
 
     name, prior = "grammar", 0.95
 
-    def __init__(self, tokenizer: Tokenizer, vocab: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab: int, kernels: Kernels) -> None:
+        self._kernels = kernels
         self.compiling: dict[int, Submit] = {}
         self._vocabulary = _Vocabulary(tokenizer, vocab).compiled
         self._compiler = GrammarCompiler(self._vocabulary)
-        self._executor = LLExecutor(_MASK_THREADS)
+        self._executor = LLExecutor(min(_MASK_THREADS, len(os.sched_getaffinity(0))))
         # A request's matcher moves from the first to the second when it samples its first token.
         self._queued: dict[int, LLMatcher] = {}
         self._sampling: WeakKeyDictionary[SequenceState, _Progress] = WeakKeyDictionary()
@@ -86,10 +90,10 @@ class Grammars:
             for first, chunk in chunks.items()
             for depth, matcher in enumerate(self._matchers(chunk))
         ]
-        masks = np.zeros((len(rows), -(-self._vocabulary.vocab_size // 32)), np.int32)
+        masks = empty_masks(len(rows), self._vocabulary.vocab_size, logits.device)
         matchers = [(matcher, index) for index, (*_, matcher) in enumerate(rows)]
-        fill_next_token_bitmask_par(self._executor, matchers, masks)
-        allowed = masks.view(np.uint8)
+        fill_next_token_bitmask_par(self._executor, matchers, masks.numpy())
+        allowed = masks.numpy().view(np.uint8)
         for (_, depth, chunk, matcher), bits in zip(rows, allowed, strict=True):
             if not matcher.is_error():
                 for token in chunk.sequence.stop_token_ids if matcher.is_accepting() else ():
@@ -99,7 +103,7 @@ class Grammars:
             else:
                 message = refusal(matcher.get_error()).message
                 self._refusals.append(Refused(chunk.sequence.id, message))
-        rule_out(logits, [row for row, *_ in rows], allowed, _OFF_GRAMMAR)
+        rule_out(self._kernels, logits, [row for row, *_ in rows], masks, _OFF_GRAMMAR)
 
     def guesser(self, sequence: SequenceState) -> Guesser | None:
         """As a `Source` of drafts: the tokens that the grammar leaves no choice about."""

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from chiasm_kernels import Kernels
 from chiasm_llm.rank.transfer import upload
 from chiasm_llm.scheduling.sequence import SequenceState
 
@@ -13,27 +14,32 @@ from chiasm_llm.scheduling.sequence import SequenceState
 _NOT_ALLOWED = -1e32
 
 
-def rule_out(logits: Tensor, rows: list[int], allowed: np.ndarray, term: float) -> None:
-    """Adds `term` to each logit whose bit is clear. `allowed` is uint8, the lowest bit first."""
-    shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
-    banned = (upload(~allowed, logits.device)[..., None] >> shifts & 1).flatten(1)
-    at = upload(np.array(rows), logits.device)
-    logits.index_add_(0, at, banned[:, : logits.shape[1]].float(), alpha=term)
+def empty_masks(count: int, vocab: int, device: torch.device) -> Tensor:
+    """Host memory for the masks of `rule_out`. It is pinned, to save copying megabytes a step."""
+    return torch.empty(count, -(-vocab // 32), dtype=torch.int32, pin_memory=device.type == "cuda")
+
+
+def rule_out(kernels: Kernels, logits: Tensor, rows: list[int], masks: Tensor, term: float) -> None:
+    """Adds `term` to each logit whose bit is clear."""
+    at = upload(np.array(rows, np.int32), logits.device)
+    kernels.rule_out(logits, at, masks.to(logits.device, non_blocking=True), term)
 
 
 class AllowedTokens:
     """Holds answers to their `allowed_token_ids`, at a cost that the lists' lengths do not set."""
 
-    def __init__(self) -> None:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
         self._masks: WeakKeyDictionary[SequenceState, np.ndarray] = WeakKeyDictionary()
 
     def apply(self, rows: dict[int, SequenceState], logits: Tensor) -> None:
-        masks = [self._mask(sequence, logits.shape[1]) for sequence in rows.values()]
-        rule_out(logits, list(rows), np.stack(masks), _NOT_ALLOWED)
+        masks = empty_masks(len(rows), logits.shape[1], logits.device)
+        np.stack([self._mask(each, masks.shape[1]) for each in rows.values()], out=masks.numpy())
+        rule_out(self._kernels, logits, list(rows), masks, _NOT_ALLOWED)
 
-    def _mask(self, sequence: SequenceState, vocab: int) -> np.ndarray:
+    def _mask(self, sequence: SequenceState, words: int) -> np.ndarray:
         if sequence not in self._masks:
-            allowed = np.zeros(vocab, bool)
+            allowed = np.zeros(32 * words, bool)
             allowed[sequence.sampling.allowed_token_ids] = True
-            self._masks[sequence] = np.packbits(allowed, bitorder="little")
+            self._masks[sequence] = np.packbits(allowed, bitorder="little").view(np.int32)
         return self._masks[sequence]

@@ -60,11 +60,14 @@ class Penalties:
         for chunk in step.chunks:
             sequence, draft = chunk.sequence, chunk.draft.tokens if chunk.draft else _NO_DRAFT
             if chunk.samples and sequence.adjusts_logits:
+                has_penalty = sequence.sampling.has_penalty() and not sequence.ended
                 for depth in range(1 + len(draft)):
-                    terms += ((first + depth, term) for term in _terms(sequence, draft[:depth]))
-                if sequence.sampling.has_penalty() and not sequence.ended:
-                    penalised += ((first + depth, sequence) for depth in range(1 + len(draft)))
-                    drafts += [(first, sequence, draft)] if draft else []
+                    for term in _terms(sequence, draft[:depth]):
+                        terms.append((first + depth, term))
+                    if has_penalty:
+                        penalised.append((first + depth, sequence))
+                if has_penalty and draft:
+                    drafts.append((first, sequence, draft))
             first += 1 + len(draft)
         if not penalised and not terms:
             return

@@ -51,10 +51,10 @@ class Sampler:
     """Applies each request's sampling settings to its logits, and chooses its next token."""
 
     def __init__(self, checkpoint: Checkpoint, vocab: int, kernels: Kernels) -> None:
-        self.grammars = Grammars(load_tokenizer(checkpoint), vocab)
+        self.grammars = Grammars(load_tokenizer(checkpoint), vocab, kernels)
         self._kernels = kernels
         self._penalties = Penalties()
-        self._allowed = AllowedTokens()
+        self._allowed = AllowedTokens(kernels)
 
     def prompt_scores(self, step: Step) -> PromptScores | None:
         return PromptScores(step, self._kernels) if step.scored_rows else None
