@@ -2,10 +2,11 @@
 
     python -m benchmarks.soak --requests 200000 --device cpu --dtype float32
 
-Two tenants send new pictures, known ones, and bursts of questions about one. Several servers share
-the requests and the faults, so that a run can use every core. Options that this script does not
-know go to `chiasm serve`. It fails unless every request ends in the answer of an undisturbed run
-without a cache, or in a named error, and every server still answers at the end.
+Two tenants send new pictures, known ones, and bursts of questions about one. Half of the
+requests have a prediction, which may be wrong. Several servers share the requests and the faults,
+so that a run can use every core. Options that this script does not know go to `chiasm serve`. It
+fails unless every request ends in the answer of an undisturbed run without a cache, or in a named
+error, and every server still answers at the end.
 """
 
 import argparse
@@ -37,7 +38,7 @@ from chiasm.transport.addresses import free_port
 TILE_PX = 56
 CLIENTS = 32
 PICTURES = 64
-ANSWER_TOKENS = 6
+ANSWER_TOKENS = 4
 BURST_REQUESTS = 8
 # Each tenant's key, and its line in the file of keys.
 TENANTS = {"soak-key-a": "name=a", "soak-key-b": "name=b weight=3"}
@@ -54,7 +55,7 @@ def write_qwen(folder):
     """The tiny hybrid Qwen, which reads these small pictures at their own size."""
     from benchmarks import qwen  # with torch, which the clients' processes do not need
 
-    qwen.write("tiny-qwen3.5", str(folder))
+    qwen.write("tiny-qwen3.5-shallow", str(folder))
     config = json.loads((file := folder / "processor_config.json").read_text())
     config["image_processor"]["size"]["shortest_edge"] = 32 * 32
     file.write_text(json.dumps(config))
@@ -112,8 +113,14 @@ class Question:
             stream_options={"include_usage": True},
             logprobs=True,
             top_logprobs=2,
+            return_token_ids=True,
             **fields,
         )
+
+    def prediction(self, rng):
+        """Its answer, most often with one token changed."""
+        ids, wrong = [entry["id"] for entry in self.expected], rng.randrange(ANSWER_TOKENS + 2)
+        return {"type": "content", "token_ids": [n ^ (at == wrong) for at, n in enumerate(ids)]}
 
     def agrees(self, answer, rounding):
         """The same tokens and log-probabilities, up to the first near-tie."""
@@ -150,10 +157,15 @@ class Soak:
                     if "error" in event:
                         return event["error"]["code"]
                     for choice in event["choices"]:
-                        tokens += choice["logprobs"]["content"] if choice.get("logprobs") else []
+                        entries = choice["logprobs"]["content"] if choice.get("logprobs") else []
+                        ids = choice.get("token_ids") or []
+                        tokens += [e | {"id": n} for e, n in zip(entries, ids, strict=True)]
                     if usage := event.get("usage"):
                         cached = usage["prompt_tokens_details"]["cached_tokens"]
                         self.tokens.update(prompt=usage["prompt_tokens"], cached=cached)
+                        for kind in ("accepted", "rejected"):
+                            details = usage.get("completion_tokens_details") or {}
+                            self.tokens[kind] += details.get(f"{kind}_prediction_tokens") or 0
         return "a stream that just stopped"
 
     async def healthy(self):
@@ -185,9 +197,10 @@ class Soak:
 
     async def request(self, number, question, suffix, key):
         leaves, start = self.rng.random() < 0.03, time.monotonic()
+        fields = {"prediction": question.prediction(self.rng)} if self.rng.random() < 0.5 else {}
         try:
             async with asyncio.timeout(self.rng.uniform(0, 0.3) if leaves else DEADLINE_S):
-                answer = await self.ask(question.body(suffix, priority=number % 2), key)
+                answer = await self.ask(question.body(suffix, priority=number % 2, **fields), key)
         except TimeoutError:
             answer = "the client left" if leaves else "a hang"
         if isinstance(answer, list):

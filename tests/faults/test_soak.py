@@ -37,3 +37,4 @@ def test_a_short_soak(options, pytestconfig):
     assert sum(result["outcomes"].values()) == 600
     assert result["outcomes"]["the right answer"] > 300
     assert result["tokens"]["cached"] > result["tokens"]["prompt"] / 4
+    assert result["tokens"]["accepted"] and result["tokens"]["rejected"]
