@@ -13,7 +13,9 @@ from chiasm_encoder.runner import Rows
 
 # One small tile, for every family.
 _LIMITS = ImageLimits(max_tiles=1, min_pixels=1, max_pixels=128 * 128)
-# The median relative change of a feature row that rounding in another batch cannot explain.
+# The median relative change of a feature row that rounding in another batch cannot explain. In
+# SmolVLM's tower, noise of one bfloat16 rounding in the patches grows to 0.01, and with FP8 to
+# 0.08.
 _TOLERANCE = {"float32": 0.005, "float16": 0.03, "bfloat16": 0.2, "fp8": 0.5}
 
 
