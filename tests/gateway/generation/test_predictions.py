@@ -68,9 +68,7 @@ def test_every_form_of_a_prediction_sends_the_same_ids(gateway):
         stream_options={"include_usage": True},
     )
     assert counts(last.usage.completion_tokens_details) == tuple(2 * n for n in expected)
-    gateway.client.completions.create(
-        model=reply.model, prompt="Hi", extra_body={"prediction": content(GUESS)}
-    )
+    gateway.http.post("/v1/completions", json={"prompt": "Hi", "prediction": content(GUESS)})
     for prediction in ({"content": GUESS}, {"token_ids": ids}):
         messages = [{"role": "user", "content": [{"text": "Hi"}]}]
         *_, last = chat_stub(gateway).Chat(ChatRequest(messages=messages, prediction=prediction))
