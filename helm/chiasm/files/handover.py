@@ -1,4 +1,4 @@
-"""The preStop hook of LLM and encoder pods. Arguments: hostname, Service, callers' Service, port.
+"""The preStop hook of LLM and encoder pods. Its arguments are those of `is_needed`.
 
 A Deployment stops an old pod as soon as a new one is ready. When the model changes, the old pod's
 callers cannot use the new one, so this hook keeps it serving until they have gone. Pods of one
@@ -30,10 +30,23 @@ def is_ready(ip: str, port: str) -> bool:
     return True
 
 
-def is_needed(hostname: str, service: str, callers: str, port: str) -> bool:
-    """Until a pod of another model is ready, that pod may be waiting for this one's GPUs."""
-    successors = addresses(service) - addresses(f"{hostname}.{service}")
-    return any(is_ready(ip, port) for ip in successors) and bool(addresses(f"{hostname}.{callers}"))
+def is_needed(hostname: str, service: str, callers: str, port: str, encoders: str = "") -> bool:
+    """`service`, `callers` and `encoders` name Services, and `port` has the pods' probes."""
+
+    def has_ours(name: str) -> bool:
+        return bool(addresses(f"{hostname}.{name}"))
+
+    def has_successor(name: str) -> bool:
+        return any(is_ready(ip, port) for ip in addresses(name) - addresses(f"{hostname}.{name}"))
+
+    # Until a pod of another model is ready, that pod may be waiting for this one's GPUs.
+    if not has_successor(service):
+        return False
+    # A gateway reads no weights. If only those change, new gateways call the old LLM pods too, and
+    # need them for pictures until the new ones have an encoder.
+    return has_ours(callers) or bool(
+        encoders and has_ours(encoders) and not has_successor(encoders)
+    )
 
 
 def main(*arguments: str) -> None:

@@ -116,6 +116,9 @@ spec:
               - {{ include "chiasm.componentName" . }}
               - {{ include "chiasm.componentName" (dict "root" .root "component" $caller) }}
               - {{ quote $ports.monitor }}
+              {{- if and (eq .component "llm") (include "chiasm.components" .root | contains "encoder") }}
+              - {{ include "chiasm.componentName" (dict "root" .root "component" "encoder") }}
+              {{- end }}
       {{- end }}
       terminationMessagePolicy: FallbackToLogsOnError
       resources:
