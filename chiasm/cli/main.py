@@ -1,7 +1,6 @@
 """The `chiasm` command."""
 
 import asyncio
-import os
 import signal
 import sys
 import threading
@@ -38,6 +37,7 @@ from chiasm.options.common import LoraModules
 from chiasm.options.declaring import option
 from chiasm.options.serve import ServeOptions
 from chiasm.runtime.launcher import Deployment, DeploymentSettings
+from chiasm.runtime.status import hide_downloads_in_a_pipe
 
 app = new_app(no_args_is_help=True)
 
@@ -57,8 +57,7 @@ def chiasm(
     """Serve vision-language models."""
     # Until a command says otherwise, SIGTERM cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    hide_downloads_in_a_pipe()
 
 
 @app.command(cls=SectionedHelp)

@@ -20,6 +20,7 @@ from chiasm.core.errors import FatalError
 from chiasm.observe.logs import set_up_logging
 from chiasm.options import CommonOptions
 from chiasm.runtime import heap
+from chiasm.runtime.status import hide_downloads_in_a_pipe
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ def set_up_process(title: str, options: CommonOptions, *, one_heap: bool = False
     os.environ.setdefault("SPT_NOENV", "1")
     setproctitle(title)
     set_up_logging(title, options)
+    hide_downloads_in_a_pipe()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     # Ranks and encoders share the cores, so idle OpenMP threads must soon stop spinning.

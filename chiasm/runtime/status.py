@@ -12,6 +12,12 @@ _FRAMES = "|/-\\"
 _CLEAR_LINE = "\x1b[K"
 
 
+def hide_downloads_in_a_pipe() -> None:
+    """Keeps the hub client's progress bars out of logs. Call it before that client is imported."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
 class Status:
     """Shows `text` and the seconds so far on standard error, from entering until `close`.
 

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import subprocess
 import sys
 import time
 
@@ -28,3 +29,16 @@ def test_a_pipe_gets_nothing(capfd):
     with Status("Loading"):
         time.sleep(0.25)
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_services_log_has_no_progress_bars(monkeypatch):
+    monkeypatch.delenv("HF_HUB_DISABLE_PROGRESS_BARS", raising=False)
+    script = """
+from chiasm.options import CommonOptions
+from chiasm.runtime.process import set_up_process
+set_up_process("chiasm-llm", CommonOptions())
+from huggingface_hub.utils import tqdm
+list(tqdm(range(3)))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
