@@ -5,6 +5,8 @@
 
 # Any Debian with Python 3.12, its headers and pip on the PATH. docker/make-base makes one.
 ARG BASE=docker.io/library/python:3.12-slim-trixie
+# PyPI has only torch's CUDA 13 build. The CPU and CUDA 12 builds come from here, or from a mirror.
+ARG TORCH_INDEX=https://download.pytorch.org/whl
 
 FROM ${BASE} AS wheel
 WORKDIR /source
@@ -18,6 +20,9 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --no-create-home --home-dir /tmp chiasm \
     && install --directory --owner 10001 --group 10001 /cache
+# Python's images ship no bytecode, and on a read-only root every process would compile it anew.
+RUN python -m compileall -q -x 'site-packages|/tests?/' \
+    "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 # Nothing is written outside /tmp and /cache. USER names a user id that /etc/passwd lacks.
 ENV HOME=/tmp \
     USER=chiasm \
@@ -41,6 +46,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 FROM fonts AS cpu
+ARG TORCH_INDEX
 RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel \
     --mount=type=bind,target=/source \
     /source/docker/install cpu /wheel/*.whl
@@ -55,6 +61,7 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 ARG CUDA=13
+ARG TORCH_INDEX
 RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel \
     --mount=type=bind,target=/source \
     /source/docker/install "cuda${CUDA}" /wheel/*.whl

@@ -51,6 +51,11 @@ jobs:
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: docker build --target ${{ matrix.target }} --build-arg CUDA=${{ matrix.cuda }} --tag "$IMAGE" .
       - run: docker run --rm --read-only --tmpfs /tmp "$IMAGE" ${{ matrix.command }} --help
+      - name: Check that torch loads, and is built for this image's CUDA
+        if: matrix.target != 'gateway'
+        run: |
+          found=$(docker run --rm --read-only --tmpfs /tmp "$IMAGE" python -c 'import torch; print(torch.version.cuda)')
+          test "${found%%.*}" = "${{ matrix.cuda || 'None' }}"
       - env:
           TOKEN: ${{ github.token }}
         run: |
