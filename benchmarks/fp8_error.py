@@ -25,6 +25,8 @@ PARTS = {
     "bf16": ({}, {}),
     "decoder": ({"quantization": "fp8"}, {}),
     "tower": ({}, {"encoder_quantization": "fp8"}),
+    "cache": ({"kv_cache_dtype": "fp8"}, {}),
+    "all": ({"quantization": "fp8", "kv_cache_dtype": "fp8"}, {"encoder_quantization": "fp8"}),
 }
 
 

@@ -12,6 +12,7 @@ from chiasm.device.hardware import choose_dtype, free_bytes, open_device
 from chiasm.models import describe
 from chiasm.models.adapters import open_adapters
 from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.mtp import with_mtp
 from chiasm.options import ComputeOptions, EncoderOptions, LlmOptions
 from chiasm.options.adapters import read_adapters
 from chiasm.options.command import command
@@ -95,6 +96,8 @@ def fit(
     lora_modules: str = "",
 ) -> None:
     spec, gpus = describe(Checkpoint.open(model)), torch.cuda.device_count()
+    if llm.drafts_from("mtp"):
+        spec = with_mtp(spec)
     ranks = place(compute.device, llm.tp, gpus)
     (tower,) = place_encoders(encoder.encoder_device, 1, ranks, gpus)
     dtype = choose_dtype(compute.dtype, torch.device(ranks[0]))

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from chiasm_kernels import gpus
 from chiasm_kernels.attention_metadata import (
@@ -23,32 +24,38 @@ from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_argumen
 from chiasm_kernels.triton_ops.fp8_bytes import loadable, widen
 from chiasm_kernels.triton_ops.softmax import may_keep_peak, outgrown, softmax_scale, weigh
 
+_TMA, _EDGE = True, 1
+
+
+@triton.jit
+def _for_products(q, keys):
+    """FP8 keys become fp16 in one instruction, but bf16 only in several."""
+    return q.to(tl.float16) if keys.dtype.element_ty.primitive_bitwidth == 8 and q.dtype != tl.float32 else q
+
 
 @triton.jit
 def _attend(
-    total, mass, peak, q, last_visible, keys, values, table, start, stop, kv_head, scale,
-    block_stride, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
-    KEYS: tl.constexpr, MASKED: tl.constexpr, FOLLOW: tl.constexpr,
+    total, mass, peak, q, last_visible, keys, values, key_blocks, value_blocks, table, kv_head, scale, block_stride,
+    start, stop, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
+    KEYS: tl.constexpr, MASKED: tl.constexpr, FOLLOW: tl.constexpr, STAGES: tl.constexpr = None,
 ):  # fmt: skip
     """Folds positions start..stop into the running softmax. Unless MASKED, all are visible."""
     tokens, channels = tl.arange(0, KEYS), tl.arange(0, PADDED)
     within = tokens[:, None] * SIZE + channels[None, :]
-    for index in range(start // KEYS, tl.cdiv(stop, KEYS)):
-        block = tl.load(table + index // (BLOCK // KEYS)).to(tl.int64)
-        at = block * block_stride + (kv_head * BLOCK + index % (BLOCK // KEYS) * KEYS) * SIZE
-        positions = index * KEYS + tokens
+    for index in tl.range(start // KEYS, tl.cdiv(stop, KEYS), num_stages=STAGES):
+        block, positions = tl.load(table + index // (BLOCK // KEYS)), index * KEYS + tokens
+        first = (kv_head * BLOCK + index % (BLOCK // KEYS) * KEYS)
+        at = block.to(tl.int64) * block_stride + first * SIZE
         if MASKED:
             inside = (positions < stop)[:, None] & (channels < SIZE)[None, :]
-            k, v = (
-                tl.load(keys + at + within, inside, 0.0),
-                tl.load(values + at + within, inside, 0.0),
-            )
+            k = tl.load(keys + at + within, inside, 0.0)
+            v = tl.load(values + at + within, inside, 0.0)
+        elif key_blocks is not None:
+            k = key_blocks.load([block, first, 0]).reshape(KEYS, PADDED)
+            v = value_blocks.load([block, first, 0]).reshape(KEYS, PADDED)
         elif PADDED != SIZE:
-            inside = (channels < SIZE)[None, :]
-            k, v = (
-                tl.load(keys + at + within, inside, 0.0),
-                tl.load(values + at + within, inside, 0.0),
-            )
+            k = tl.load(keys + at + within, (channels < SIZE)[None, :], 0.0)
+            v = tl.load(values + at + within, (channels < SIZE)[None, :], 0.0)
         else:
             k, v = tl.load(keys + at + within), tl.load(values + at + within)
         k, v = widen(k, q.dtype), widen(v, q.dtype)
@@ -62,10 +69,10 @@ def _attend(
 
 @triton.jit
 def _prefill(
-    out, queries, keys, values, blocks, query_blocks, q_stride, scale, block_stride,
+    out, queries, keys, values, key_blocks, value_blocks, blocks, query_blocks, q_stride, scale, block_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     BLOCK: tl.constexpr, KEYS: tl.constexpr, QUERIES: tl.constexpr, PACKED: tl.constexpr,
-    KEEP_PEAK: tl.constexpr, PDL: tl.constexpr,
+    KEEP_PEAK: tl.constexpr, EDGE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """QUERIES tokens of one query block, for PACKED heads that share their keys."""
     await_inputs(PDL)
@@ -80,25 +87,28 @@ def _prefill(
     rows = (tl.load(entry).to(tl.int64) + skipped + tokens)[:, None]
     inside = (tokens < count)[:, None] & (channels < SIZE)
     q = tl.load(queries + rows * q_stride + heads * SIZE + channels, inside, 0.0)
+    q = _for_products(q, keys)
     total = tl.zeros((PACKED * QUERIES, PADDED), tl.float32)
     mass = tl.zeros((PACKED * QUERIES,), tl.float32)
     peak = tl.full((PACKED * QUERIES,), -float("inf"), tl.float32)
     kv_head, diagonal = tl.program_id(0) * PACKED // (HEADS // KV_HEADS), position // KEYS * KEYS
-    total, mass, peak = _attend(
-        total, mass, peak, q, position + tokens, keys, values, table, diagonal, position + count,
-        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, KEYS, True, True,
-    )  # fmt: skip
-    total, mass, peak = _attend(
-        total, mass, peak, q, position + tokens, keys, values, table, 0, diagonal,
-        kv_head, scale, block_stride, SIZE, PADDED, BLOCK, KEYS, False, not KEEP_PEAK,
-    )  # fmt: skip
+    sums, stop = (total, mass, peak), position + count
+    inputs = q, position + tokens, keys, values, key_blocks, value_blocks, table, kv_head, scale, block_stride
     if KEEP_PEAK:
+        sums = _attend(*sums, *inputs, diagonal, stop, SIZE, PADDED, BLOCK, KEYS, True, True, EDGE)
+        total, mass, peak = _attend(
+            *sums, *inputs, 0, diagonal, SIZE, PADDED, BLOCK, KEYS, False, False
+        )
         again = outgrown(mass)
         total, mass, peak = _attend(
-            tl.where(again, 0.0, total), tl.where(again, 0.0, mass), peak, q, position + tokens,
-            keys, values, table, 0, tl.where(again, position + count, 0), kv_head, scale,
-            block_stride, SIZE, PADDED, BLOCK, KEYS, True, True,
+            tl.where(again, 0.0, total), tl.where(again, 0.0, mass), peak, *inputs, 0,
+            tl.where(again, stop, 0), SIZE, PADDED, BLOCK, KEYS, True, True, EDGE,
         )  # fmt: skip
+    else:
+        sums = _attend(*sums, *inputs, 0, diagonal, SIZE, PADDED, BLOCK, KEYS, False, True)
+        total, mass, peak = _attend(
+            *sums, *inputs, diagonal, stop, SIZE, PADDED, BLOCK, KEYS, True, True
+        )
     tl.store(out + (rows * HEADS + heads) * SIZE + channels, total / mass[:, None], inside)
 
 
@@ -124,11 +134,12 @@ def _attend_split(
         is_member = tokens < tl.minimum(count, skipped + TOKENS)
         rows, inside = (row + tokens)[:, None], is_member[:, None] & (channels < SIZE)
         q = tl.load(queries + rows * q_stride + heads[:, None] * SIZE + channels, inside, 0.0)
+        q = _for_products(q, keys)
         total = tl.zeros((ROWS, PADDED), tl.float32)
         mass, peak = tl.zeros((ROWS,), tl.float32), tl.full((ROWS,), -float("inf"), tl.float32)
         total, mass, peak = _attend(
-            total, mass, peak, q, tl.minimum(length + tokens, stop) - 1, keys, values, table,
-            start, stop, kv_head, scale, block_stride, SIZE, PADDED, BLOCK, KEYS, True, True,
+            total, mass, peak, q, tl.minimum(length + tokens, stop) - 1, keys, values, None, None, table,
+            kv_head, scale, block_stride, start, stop, SIZE, PADDED, BLOCK, KEYS, True, True,
         )  # fmt: skip
         result = total / mass[:, None]
         if splits == 1:
@@ -223,10 +234,12 @@ def prefill_attention(
     (_, heads, size), kv_heads = q.shape, keys.shape[1]
     packed, warps, stages = _prefill_config(q, heads // kv_heads)
     side = _block_side(q)
+    sources = [TensorDescriptor.from_tensor(x.flatten(1, 2), [1, side, _padded(size)]) if _TMA and gpus.is_hopper(q.device) and q.itemsize == 2 else None for x in (keys, values)]
     _prefill[heads // packed, len(metadata.query_blocks), QUERY_BLOCK_TOKENS // side](
-        out, q, loadable(keys), loadable(values), metadata.blocks, metadata.query_blocks,
+        out, q, loadable(keys), loadable(values), *sources, metadata.blocks, metadata.query_blocks,
         q.stride(0), softmax_scale(size), keys.stride(0), heads, kv_heads, size, _padded(size),
-        BLOCK_TOKENS, side, side, packed, may_keep_peak(q), num_warps=warps, num_stages=stages,
+        BLOCK_TOKENS, side, side, packed, may_keep_peak(q) and keys.itemsize > 1, _EDGE,
+        num_warps=warps, num_stages=stages,
         **pdl_arguments(q.device),
     )  # fmt: skip
 

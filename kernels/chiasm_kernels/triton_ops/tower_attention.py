@@ -10,21 +10,21 @@ from chiasm_kernels.attention_metadata import VARLEN_BLOCK_TOKENS
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 from chiasm_kernels.triton_ops.softmax import may_keep_peak, outgrown, softmax_scale, weigh
 
-_QUERIES, _WARPS, _STAGES, _KEYS = 64, 4, 2, 128
+_QUERIES, _WARPS, _STAGES, _KEYS, _REGS = 64, 4, 2, 128, None
 
 
 @triton.jit
 def _fold_tile(
-    q, first_value, peak, key_blocks, value_blocks, first_row, stop, column, scale,
+    q, peak, key_blocks, value_blocks, first_row, stop, column, scale,
     KEYS: tl.constexpr, FOLLOW: tl.constexpr,
 ):  # fmt: skip
-    total, mass = tl.broadcast_to(first_value, q.shape), tl.full(peak.shape, 1.0, tl.float32)
+    total, mass = tl.zeros(q.shape, tl.float32), tl.full(peak.shape, 1.0, tl.float32)
     for row in range(first_row + 1, stop, KEYS):
         scores = tl.dot(q, key_blocks.load([row, column]).T)
         weights, fade, mass, peak = weigh(scores, scale, mass, peak, FOLLOW)
         v = value_blocks.load([row, column])
         total = tl.dot(weights.to(v.dtype), v, total * fade)
-    return total, mass
+    return total, mass, peak
 
 
 @triton.jit
@@ -40,11 +40,13 @@ def _attend_in_tile(
     q = tl.load(queries + (first_row + tokens) * STRIDE + channels, tokens < TOKENS, 0.0)
     first_key = tl.load(keys + first_row * STRIDE + channels).to(tl.float32)
     first_value = tl.load(values + first_row * STRIDE + channels).to(tl.float32)
-    peak = tl.sum(q.to(tl.float32) * first_key, 1) * scale
+    first_score = tl.sum(q.to(tl.float32) * first_key, 1) * scale
     rest = key_blocks, value_blocks, first_row, first_row + TOKENS, column, scale
-    total, mass = _fold_tile(q, first_value, peak, *rest, KEYS, not KEEP_PEAK)
+    total, mass, peak = _fold_tile(q, first_score, *rest, KEYS, not KEEP_PEAK)
     if KEEP_PEAK and outgrown(mass):
-        total, mass = _fold_tile(q, first_value, peak, *rest, KEYS, True)
+        total, mass, peak = _fold_tile(q, first_score, *rest, KEYS, True)
+    # Added last, since ptxas serialises the products of a sum that starts from a broadcast.
+    total += tl.exp2(first_score - peak)[:, None] * first_value
     target = out + (first_row + tokens) * (HEADS * SIZE) + channels
     tl.store(target, total / mass[:, None], tokens < TOKENS)
 
@@ -66,7 +68,7 @@ def attend_after_class_token(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     _attend_in_tile[triton.cdiv(tokens, _QUERIES), heads, tiles](
         out, q, k, v, *blocks, softmax_scale(size),
         tokens, heads, size, q.stride(1), _QUERIES, keys, may_keep_peak(q),
-        num_stages=_STAGES, num_warps=_WARPS,
+        num_stages=_STAGES, num_warps=_WARPS, maxnreg=_REGS,
     )  # fmt: skip
     return out
 
@@ -81,6 +83,19 @@ def _load_rows(start, first: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constex
 
 
 @triton.jit
+def _load_keys(
+    source, stride, first, inside, PART: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """A block's MAIN channels (part 0), or the REST. `source` is a pointer and its descriptors."""
+    WIDTH: tl.constexpr = REST if PART else MAIN
+    if inside is None and source[1] is not None:
+        return source[1 + PART].load([first, tl.program_id(1), PART * MAIN]).reshape(KEYS, WIDTH)
+    rows = source[0] + tl.program_id(1) * SIZE + (first + tl.arange(0, KEYS))[:, None] * stride
+    return _load_rows(rows, PART * MAIN, WIDTH, SIZE, inside)
+
+
+@triton.jit
 def _fold_keys(
     sums, queries, keys, values, stride, start, stop, scale, SIZE: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
@@ -92,26 +107,30 @@ def _fold_keys(
     # A loop even where it turns once at most. Under an `if`, the operands would reuse one address
     # in shared memory, and ptxas 12.8 would then give a product a stale descriptor.
     for first in range(start, stop, KEYS):
-        rows = first + tl.arange(0, KEYS)
-        at, inside = rows[:, None] * stride, (rows < stop)[:, None] if MASKED else None
-        scores = tl.dot(q, _load_rows(keys + at, 0, MAIN, SIZE, inside).T, input_precision="ieee")
+        real = first + tl.arange(0, KEYS) < stop
+        inside = real[:, None] if MASKED else None
+        k = _load_keys(keys, stride, first, inside, 0, SIZE, MAIN, REST, KEYS)
+        scores = tl.dot(q, k.T, input_precision="ieee")
         if REST > 0:
-            k = _load_rows(keys + at, MAIN, REST, SIZE, inside)
-            scores = tl.dot(q_rest, k.T, scores, input_precision="ieee")
+            k_rest = _load_keys(keys, stride, first, inside, 1, SIZE, MAIN, REST, KEYS)
+            scores = tl.dot(q_rest, k_rest.T, scores, input_precision="ieee")
         if MASKED:
-            scores = tl.where((rows < stop)[None, :], scores, -float("inf"))
+            scores = tl.where(real[None, :], scores, -float("inf"))
         weights, fade, mass, peak = weigh(scores, scale, mass, peak, FOLLOW)
-        rounded, v = weights.to(q.dtype), _load_rows(values + at, 0, MAIN, SIZE, inside)
-        total = tl.dot(rounded, v, total * fade, input_precision="ieee")
+        v = _load_keys(values, stride, first, inside, 0, SIZE, MAIN, REST, KEYS)
+        total = tl.dot(weights.to(q.dtype), v, total * fade, input_precision="ieee")
         if REST > 0:
-            v_rest = _load_rows(values + at, MAIN, REST, SIZE, inside)
-            total_rest = tl.dot(rounded, v_rest, total_rest * fade, input_precision="ieee")
+            v_rest = _load_keys(values, stride, first, inside, 1, SIZE, MAIN, REST, KEYS)
+            total_rest = tl.dot(
+                weights.to(q.dtype), v_rest, total_rest * fade, input_precision="ieee"
+            )
     return total, total_rest, mass, peak
 
 
 @triton.jit
 def _varlen(
-    out, queries, keys, values, table, stride, scale,
+    out, queries, keys, key_mains, key_rests, values, value_mains, value_rests, table, stride,
+    scale,
     HEADS: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, KEEP_PEAK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -133,7 +152,8 @@ def _varlen(
     mass, peak = tl.zeros((QUERIES,), tl.float32), tl.full((QUERIES,), -float("inf"), tl.float32)
     # The last block, whole or not, goes first.
     last = start + (stop - start - 1) // KEYS * KEYS
-    sums, inputs = (total, total_rest, mass, peak), ((q, q_rest), keys + column, values + column)
+    sums = total, total_rest, mass, peak
+    inputs = (q, q_rest), (keys, key_mains, key_rests), (values, value_mains, value_rests)
     sums = _fold_keys(sums, *inputs, stride, last, stop, scale, SIZE, MAIN, REST, KEYS, True, True)
     total, total_rest, mass, peak = _fold_keys(
         sums, *inputs, stride, start, last, scale, SIZE, MAIN, REST, KEYS, False, not KEEP_PEAK
@@ -157,10 +177,16 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
     assert q.stride() == k.stride() == v.stride() and len(k) * stride < 1 << 31
     main = max(16, 1 << size.bit_length() - 1)
     rest = max(16, triton.next_power_of_2(size - main)) if size > main else 0
-    out, (queries, keys, warps, stages) = q.new_zeros(tokens, heads * size), _varlen_config(q)
+    out, (queries, keys, warps, stages, regs) = q.new_zeros(tokens, heads * size), _varlen_config(q)
+    # Hopper's TMA loads whole blocks, and fills the channels past a head's end with zeros.
+    has_tma = gpus.is_hopper(q.device) and q.itemsize == 2 and size % 8 == 0
+    key_blocks, value_blocks = (
+        [TensorDescriptor.from_tensor(x, [keys, 1, n]) if n and has_tma else None for n in (main, rest)]
+        for x in (k, v)
+    )
     _varlen[len(table), heads, VARLEN_BLOCK_TOKENS // queries](
-        out, q, k, v, table, stride, softmax_scale(size), heads, size, main, rest,
-        queries, keys, may_keep_peak(q), num_warps=warps, num_stages=stages,
+        out, q, k, *key_blocks, v, *value_blocks, table, stride, softmax_scale(size), heads, size, main, rest,
+        queries, keys, may_keep_peak(q), num_warps=warps, num_stages=stages, maxnreg=regs,
         **pdl_arguments(q.device),
     )  # fmt: skip
     return out
@@ -169,5 +195,5 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
 def _varlen_config(q: Tensor) -> tuple[int, int, int, int]:
     """Queries and keys in a block, warps, and pipeline stages."""
     if q.itemsize > 2 or not gpus.has_tensor_cores(q.device):
-        return 16, 16, 4, 1
-    return 128, 64, 4, 3
+        return 16, 16, 4, 1, None
+    return 128, 64, 4, 3, None
