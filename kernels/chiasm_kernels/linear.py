@@ -11,7 +11,7 @@ from chiasm_kernels import reference
 from chiasm_kernels.experts import ExpertWeights
 from chiasm_kernels.lora import Lora, LoraWeights
 from chiasm_kernels.probes import Operation, Probes
-from chiasm_kernels.quantized import Fp8Weight, Weight, tensors_of
+from chiasm_kernels.quantized import GROUP, Fp8Weight, Weight, tensors_of
 from chiasm_kernels.selection import Kernels
 
 Linear = Callable[[Tensor], Tensor]
@@ -22,6 +22,7 @@ Experts = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
 _PROBE_TOKENS = (1, 16, 32, 64, 100, 520)
 # A single token's product is bound by reading the weights, so its input is never rounded to FP8.
 _ONE_TOKEN, _MANY_TOKENS = _PROBE_TOKENS[:1], _PROBE_TOKENS[1:]
+_MOST_FINELY_SCALED_TOKENS = 256
 
 
 def make_linear(
@@ -47,7 +48,7 @@ def make_linear(
         return lambda x: reference.activate(linear(x), activation)
     if not _rounds_inputs(kernels, weight):
         return _bind(kernels, "quantized_linear", weight, bias=bias, gated=gated)
-    large = _bind(kernels, "w8a8_linear", weight, _MANY_TOKENS, bias=bias, gated=gated)
+    large = _w8a8(kernels, weight, bias=bias, gated=gated)
     if kernels.invariant:
         return large
     small = _bind(kernels, "quantized_linear", weight, _ONE_TOKEN, bias=bias, gated=gated)
@@ -70,14 +71,16 @@ def with_lora(kernels: Kernels, base: Linear, lora: Lora | None, *, gated: bool 
 
 def make_gated_mlp(kernels: Kernels, gate_up: Weight, down: Weight) -> Linear:
     """The down projection of SiLU of the gate projection, times the up projection."""
-    first, second = make_linear(kernels, gate_up, gated=True), make_linear(kernels, down)
     if not _rounds_inputs(kernels, gate_up, down):
+        first, second = make_linear(kernels, gate_up, gated=True), make_linear(kernels, down)
         return lambda x: second(first(x))
     # cuBLAS cannot gate its result, so the pass that rounds it for the next product does.
-    ungated = _bind(kernels, "w8a8_linear", gate_up, _MANY_TOKENS)
-    gating = _bind(kernels, "w8a8_linear", down, _MANY_TOKENS, gated_input=True)
+    ungated = _w8a8(kernels, gate_up)
+    gating = _w8a8(kernels, down, gated_input=True)
     if kernels.invariant:
         return lambda x: gating(ungated(x))
+    first = _bind(kernels, "quantized_linear", gate_up, _ONE_TOKEN, gated=True)
+    second = _bind(kernels, "quantized_linear", down, _ONE_TOKEN)
     return lambda x: second(first(x)) if len(x) == 1 else gating(ungated(x))
 
 
@@ -97,6 +100,20 @@ def make_experts(kernels: Kernels, weights: ExpertWeights, hidden: int, *, share
     )
     operation = kernels.for_weights("experts", variant, probe)
     return lambda x, logits, added, slots: operation(x, logits, weights, added, slots)
+
+
+def _w8a8(kernels: Kernels, weight: Weight, **settings: Any) -> Linear:
+    """A small batch gets a scale for each GROUP of its inputs, even if the weights have none.
+
+    That is more exact, and cuBLAS's kernel for it is up to 1.8 times as fast there on an H200.
+    """
+    assert isinstance(weight, Fp8Weight)
+    whole = _bind(kernels, "w8a8_linear", weight, _MANY_TOKENS, **settings)
+    if weight.grouped or weight.shape[1] % GROUP or kernels.invariant:
+        return whole
+    repeated = Fp8Weight(weight.values, weight.scales.repeat(1, weight.shape[1] // GROUP))
+    fine = _bind(kernels, "w8a8_linear", repeated, _MANY_TOKENS, **settings)
+    return lambda x: fine(x) if len(x) <= _MOST_FINELY_SCALED_TOKENS else whole(x)
 
 
 def _rounds_inputs(kernels: Kernels, *weights: Weight) -> bool:

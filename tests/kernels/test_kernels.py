@@ -19,6 +19,7 @@ from chiasm_kernels.probes import disagreement
 from chiasm_kernels.quantized import Fp8Weight, like
 from chiasm_kernels.selection import OPERATIONS, check_kernel
 from chiasm_kernels.triton_ops import gated
+from chiasm_kernels.triton_ops.attention import widening
 from chiasm_kernels.triton_ops.tower_attention import attend_after_class_token
 from tests.support.pictures import picture
 
@@ -56,6 +57,15 @@ def test_attention_with_other_heads(name, heads, kv_heads, head_size):
 @pytest.mark.parametrize("name", ATTENTION)
 def test_attention_with_an_fp8_cache(name, dtype):
     assert check_kernel(name, Probes(DEVICE, dtype, fp8_cache=True)) is None
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_fp8_keys_give_the_same_bits_whether_their_copy_has_room_or_not(dtype, monkeypatch):
+    probes, results = Probes(DEVICE, dtype, heads=2, fp8_cache=True), []
+    for blocks in (3, 16):
+        monkeypatch.setattr(widening, "_COPY_BYTES", blocks * 2 * 2 * BLOCK_TOKENS * 64 * 2)
+        results += probes.prefill_attention(triton_ops.prefill_attention)
+    assert torch.equal(*results)
 
 
 def test_every_half_precision_value_is_cached_as_its_nearest_fp8_value():

@@ -32,7 +32,7 @@ def test_kernels_fit_its_registers_and_shared_memory(capability):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-c", COMPILE, str(capability), *WITH_PRODUCTS]
     kernels = json.loads(subprocess.check_output(command, env=env))
-    assert {"_prefill", "_decode_split", "_varlen", "_matmul"} <= {name for name, *_ in kernels}
+    assert {"_prefill", "_decode", "_varlen", "_matmul"} <= {name for name, *_ in kernels}
     for name, _, spilled_bytes, shared_bytes in kernels:
         assert spilled_bytes < 1024 and shared_bytes <= SHARED_KIB[capability] << 10, name
 

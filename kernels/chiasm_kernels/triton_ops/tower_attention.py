@@ -10,7 +10,7 @@ from chiasm_kernels.attention_metadata import VARLEN_BLOCK_TOKENS
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 from chiasm_kernels.triton_ops.softmax import may_keep_peak, outgrown, softmax_scale, weigh
 
-_QUERIES, _WARPS, _STAGES, _KEYS, _REGS = 64, 4, 2, 128, None
+_QUERIES = _KEYS = 64
 
 
 @triton.jit
@@ -62,13 +62,11 @@ def tile_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def attend_after_class_token(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     tiles, tokens, heads, size = q.shape
-    keys = _KEYS if tokens % 128 == 1 else 64
     out = q.new_empty(tiles * tokens, heads * size)
-    blocks = [TensorDescriptor.from_tensor(x.view(out.shape), [keys, size]) for x in (k, v)]
+    blocks = [TensorDescriptor.from_tensor(x.view(out.shape), [_KEYS, size]) for x in (k, v)]
     _attend_in_tile[triton.cdiv(tokens, _QUERIES), heads, tiles](
         out, q, k, v, *blocks, softmax_scale(size),
-        tokens, heads, size, q.stride(1), _QUERIES, keys, may_keep_peak(q),
-        num_stages=_STAGES, num_warps=_WARPS, maxnreg=_REGS,
+        tokens, heads, size, q.stride(1), _QUERIES, _KEYS, may_keep_peak(q), num_stages=3,
     )  # fmt: skip
     return out
 
@@ -177,23 +175,29 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
     assert q.stride() == k.stride() == v.stride() and len(k) * stride < 1 << 31
     main = max(16, 1 << size.bit_length() - 1)
     rest = max(16, triton.next_power_of_2(size - main)) if size > main else 0
-    out, (queries, keys, warps, stages, regs) = q.new_zeros(tokens, heads * size), _varlen_config(q)
+    out = q.new_zeros(tokens, heads * size)
+    queries, keys, warps, stages, registers = _varlen_config(q)
     # Hopper's TMA loads whole blocks, and fills the channels past a head's end with zeros.
     has_tma = gpus.is_hopper(q.device) and q.itemsize == 2 and size % 8 == 0
     key_blocks, value_blocks = (
-        [TensorDescriptor.from_tensor(x, [keys, 1, n]) if n and has_tma else None for n in (main, rest)]
+        [
+            TensorDescriptor.from_tensor(x, [keys, 1, n]) if n and has_tma else None
+            for n in (main, rest)
+        ]
         for x in (k, v)
     )
     _varlen[len(table), heads, VARLEN_BLOCK_TOKENS // queries](
-        out, q, k, *key_blocks, v, *value_blocks, table, stride, softmax_scale(size), heads, size, main, rest,
-        queries, keys, may_keep_peak(q), num_warps=warps, num_stages=stages, maxnreg=regs,
-        **pdl_arguments(q.device),
+        out, q, k, *key_blocks, v, *value_blocks, table, stride, softmax_scale(size), heads, size,
+        main, rest, queries, keys, may_keep_peak(q), num_warps=warps, num_stages=stages,
+        maxnreg=registers, **pdl_arguments(q.device),
     )  # fmt: skip
     return out
 
 
-def _varlen_config(q: Tensor) -> tuple[int, int, int, int]:
-    """Queries and keys in a block, warps, and pipeline stages."""
+def _varlen_config(q: Tensor) -> tuple[int, int, int, int, int | None]:
+    """Queries and keys in a block, warps, pipeline stages, and a cap on registers."""
     if q.itemsize > 2 or not gpus.has_tensor_cores(q.device):
         return 16, 16, 4, 1, None
+    if gpus.is_hopper(q.device) and may_keep_peak(q) and q.shape[2] <= 80:
+        return 128, 64, 8, 3, 128  # the cap lets two programs share a multiprocessor
     return 128, 64, 4, 3, None
