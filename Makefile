@@ -5,7 +5,7 @@ STUBS ?= .
 # Test processes. Most tests wait for servers to start, so two fit on two cores.
 JOBS ?= 2
 
-.PHONY: run test lint format stubs
+.PHONY: run test cluster-test lint format stubs
 
 # One tile in place of nine, each of which takes seconds on a CPU.
 run: $(VENV)/.installed
@@ -17,6 +17,10 @@ run: $(VENV)/.installed
 test: $(VENV)/.group-test
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile \
 		--no-loadscope-reorder $(ARGS)
+
+# Builds the images, and runs the chart on a real node in a virtual machine. It needs root.
+cluster-test: $(VENV)/.group-test
+	bash -ec 'source .ci/tools; source tests/cluster/tools; $(BIN)/python -m tests.cluster $(VENV)/cluster'
 
 lint: $(VENV)/.group-test $(VENV)/.group-lint
 	$(BIN)/ruff check .

@@ -115,7 +115,8 @@ class Namespace:
 
 
 @contextlib.contextmanager
-def running_cluster(folder):
+def running_cluster(folder, *, for_a_node=False):
+    """`for_a_node` adds what a real kubelet needs. Its API must be on loopback too."""
     etcd, peer, url = (f"127.0.0.1:{free_port()}" for _ in range(3))
     token, kubeconfig = secrets.token_hex(16), folder / "kubeconfig"
     (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
@@ -162,14 +163,18 @@ def running_cluster(folder):
             service_account_key_file=folder / "key",
             service_account_signing_key_file=folder / "key",
             service_cluster_ip_range="10.96.0.0/16",
+            kubelet_preferred_address_types="Hostname",
+            disable_admission_plugins="TaintNodesByCondition",
         ).wait_until(cluster.is_ready, 120)
         start(
             "kube-controller-manager",
             kubeconfig=kubeconfig,
-            controllers=_CONTROLLERS,
+            controllers=_CONTROLLERS + ",endpointslice" * for_a_node,
             leader_elect="false",
             secure_port=0,
             kube_api_qps=200,
             kube_api_burst=200,
         )
+        if for_a_node:
+            start("kube-scheduler", kubeconfig=kubeconfig, leader_elect="false", secure_port=0)
         yield cluster
