@@ -42,7 +42,8 @@ STEPS = {
     "prefill of 4096 after 6144": [(6144, 4096)],
     "64 decodes and 1984 of prefill": [(1500, 1)] * 64 + [(0, 1453), (0, 531)],
 }
-BLOCKS = 5000
+# For keys and values. Recurrent states come on top.
+KV_BLOCKS = 2000
 # The feature rows of a 1600×900 photo, and of an A4 page at 150 dpi, under Qwen3.5.
 TOWER_ROWS = (1400, 2145)
 
@@ -92,7 +93,8 @@ def main(model, fp8):
     )
     decoder, budget = build.load(), step_budget(256, on_gpu=True, draft_tokens=MAX_DRAFT_TOKENS)
     packer = build.packer(decoder, budget, bucketed=True)
-    runner = build.runner(decoder, packer, BLOCKS)
+    blocks = KV_BLOCKS + max(map(len, STEPS.values())) * (packer.state_blocks + packer.log_blocks)
+    runner = build.runner(decoder, packer, blocks)
     for name, spans in STEPS.items():
         runner.cache.pool.normal_(0, 0.1)  # zeros would multiply faster than real keys do
         plan = packer.pack(step_of(spans, packer, spec.decoder.vocab))

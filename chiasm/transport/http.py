@@ -44,9 +44,8 @@ class HttpServer(uvicorn.Server):
 class _BoundedHeaders(HttpToolsProtocol):
     """Uvicorn's httptools protocol, with limits on the size of headers and the time they take.
 
-    Uvicorn has no setting for the time, and one for the size only with its h11 parser. On an empty
-    app, h11 took 285 µs of CPU a request and 10.7 µs a streamed chunk; this takes 140 and 3.7, and
-    plain httptools 132 and 3.7.
+    It is a guard: uvicorn has no setting for the time, and one for the size only with h11. It buys
+    no speed over h11 (Qwen3.5-9B's solo: 81.4 ms against 82.0; chat: 8,080 tokens/s against 8,075).
     """
 
     # None while a body is being read.

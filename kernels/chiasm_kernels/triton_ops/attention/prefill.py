@@ -1,5 +1,6 @@
 """Causal attention for the tokens of prompts."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -79,7 +80,8 @@ def _launch(
 ) -> None:
     (_, heads, size), kv_heads, side = q.shape, keys.shape[1], block_side(q)
     packed, warps, stages = _config(q, heads // kv_heads)
-    has_tma = gpus.is_hopper(q.device) and keys.itemsize == 2 and size % 8 == 0
+    # Without a kept peak, TMA's barriers would leave shared memory for one program in place of two.
+    has_tma = gpus.is_hopper(q.device) and keys.dtype == torch.bfloat16 and size % 8 == 0
     descriptors = [
         TensorDescriptor.from_tensor(x.flatten(1, 2), [1, side, padded(size)]) if has_tma else None
         for x in (keys, values)
