@@ -16,6 +16,9 @@ _NEARBY_TOKENS = 2048
 _SEARCHES = ((6, _NEARBY_TOKENS), (3, _NEARBY_TOKENS), (2, 128), (1, 8))
 # A match of this many tokens is taken for the true place in the prediction.
 _CONFIRMING_RUN = 3
+# Bytes may also match across tokens, and in a run of one token they may do so at every one. A
+# search gives up after this many such matches, since all requests wait for it.
+_MOST_FINDS = 16
 
 
 class Ngrams:
@@ -135,14 +138,18 @@ class _PredictionCursor:
 
 def _first(text: bytes, pattern: bytes, start: int, stop: int) -> int:
     """The index of the first token of the first match within tokens start..stop, or -1."""
-    found = text.find(pattern, start * _TOKEN_BYTES, stop * _TOKEN_BYTES)
-    while found > 0 and found % _TOKEN_BYTES:
-        found = text.find(pattern, found + 1, stop * _TOKEN_BYTES)
-    return found // _TOKEN_BYTES
+    begin, end = start * _TOKEN_BYTES, stop * _TOKEN_BYTES
+    for _ in range(_MOST_FINDS):
+        if (found := text.find(pattern, begin, end)) < 0 or found % _TOKEN_BYTES == 0:
+            return found // _TOKEN_BYTES
+        begin = found + 1
+    return -1
 
 
 def _last(text: bytes | bytearray, pattern: bytes, start: int, stop: int) -> int:
-    found = text.rfind(pattern, start * _TOKEN_BYTES, stop * _TOKEN_BYTES)
-    while found > 0 and found % _TOKEN_BYTES:
-        found = text.rfind(pattern, start * _TOKEN_BYTES, found + len(pattern) - 1)
-    return found // _TOKEN_BYTES
+    begin, end = start * _TOKEN_BYTES, stop * _TOKEN_BYTES
+    for _ in range(_MOST_FINDS):
+        if (found := text.rfind(pattern, begin, end)) < 0 or found % _TOKEN_BYTES == 0:
+            return found // _TOKEN_BYTES
+        end = found + len(pattern) - 1
+    return -1

@@ -137,7 +137,7 @@ class Speculator:
         """
         offers = []
         for index, candidate in enumerate(candidates):
-            row_cost = self._costs.draft_row(candidate.sequence.computed)
+            row_cost = self._costs.draft_row(candidate.sequence)
             offers += [(chance / row_cost, chance, row_cost, index) for chance in candidate.chances]
         taken = []
         for rate, chance, row_cost, index in sorted(offers, reverse=True)[:rows]:

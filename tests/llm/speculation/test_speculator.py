@@ -13,8 +13,9 @@ from chiasm_llm.scheduling.blocks import BlockPool
 from chiasm_llm.scheduling.budget import step_budget
 from chiasm_llm.scheduling.pages import PagePool
 from chiasm_llm.scheduling.scheduler import Scheduler
+from chiasm_llm.scheduling.sequence import SequenceState
 from chiasm_llm.speculation.costs import StepCosts
-from chiasm_llm.speculation.lookup import Ngrams, Prediction
+from chiasm_llm.speculation.lookup import Ngrams, Prediction, _first, _last
 from chiasm_llm.speculation.sources import Guess
 from chiasm_llm.speculation.speculator import Speculator
 
@@ -106,6 +107,34 @@ def test_ngrams_copy_from_the_prompt_and_follow_loops():
 def test_bytes_that_match_across_tokens_are_no_match():
     answer = [0x100, 0x200, 0x300, 0x400, 0x500]
     assert run([([9, 1, 2, 3, 4, 5, 0, 8], answer, [])])["rows"] == len(answer) - 1
+
+
+@pytest.mark.parametrize("search", [_first, _last])
+def test_a_search_passes_a_few_such_matches_and_gives_up_on_a_long_run_of_them(search):
+    pattern = array("i", [1, 1]).tobytes()
+    for padding, expected in [(5, 5), (50_000, -1)]:
+        ids = array("i", [256] * padding + [1, 1] + [256] * padding)
+        assert search(ids.tobytes(), pattern, 0, len(ids)) == expected
+
+
+@pytest.mark.parametrize(
+    "clients, length, grammar, is_drafted",
+    [
+        (64, 10_000, "g", False),
+        (64, 10_000, "", True),
+        (64, 100, "g", True),
+        (1, 10_000, "g", True),
+    ],
+)
+def test_a_large_batch_copies_no_long_answers_grammars(clients, length, grammar, is_drafted):
+    sure = SimpleNamespace(name="grammar", prior=0.95, guesser=lambda _: lambda _: Guess([5] * 8))
+    speculator = Speculator([sure], 15, StepCosts.of(on_gpu=True, has_experts=False))
+    fields = bytes(4 * length), bytes(8 * length), 1, 2 * length, [], Sampling(grammar=grammar)
+    submits = [Submit(n, *fields, frozenset()) for n in range(clients)]
+    decodes = [SequenceState(submit, 64, has_state=False) for submit in submits]
+    for sequence in decodes:
+        sequence.computed = length - 1
+    assert bool(speculator.propose(decodes, 384 - clients).drafts) == is_drafted
 
 
 @pytest.mark.parametrize("clients", [1, 8, 128])
