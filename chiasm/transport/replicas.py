@@ -107,7 +107,10 @@ class Replicas(Generic[Info]):
         probe: Callable[[grpc.aio.Channel], Awaitable[Info]],
         tls: Tls | None = None,
         probe_timeout_s: float = PROBE_TIMEOUT_S,
+        objection: Callable[[Info], str | None] = lambda _: None,
     ) -> None:
+        """`objection` says why a replica that has the right model will still not do."""
+        self._objection = objection
         self._probe_timeout_s = probe_timeout_s
         self._tls = tls
         self._kind = kind
@@ -219,7 +222,7 @@ class Replicas(Generic[Info]):
                 replica.silent_since = None
             return
         replica.silent_since = None
-        if conflict := self._identity.conflict(info.identity):
+        if conflict := self._identity.conflict(info.identity) or self._objection(info):
             message = f"The {self._kind} at {replica.address} {conflict}."
             if self.fixed and not self._ever_up and len(self._replicas) == 1:
                 raise FatalError(message)

@@ -26,7 +26,7 @@ from chiasm.v1 import common_pb2 as chiasm_dot_v1_dot_common__pb2
 from chiasm.v1 import media_pb2 as chiasm_dot_v1_dot_media__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63hiasm/v1/encoder.proto\x12\tchiasm.v1\x1a\x16\x63hiasm/v1/common.proto\x1a\x15\x63hiasm/v1/media.proto\"\x1b\n\x19\x45ncoderServiceInfoRequest\"\xba\x02\n\x1a\x45ncoderServiceInfoResponse\x12\'\n\x05model\x18\x01 \x01(\x0b\x32\x18.chiasm.v1.ModelIdentity\x12\x13\n\x0bhidden_size\x18\x02 \x01(\r\x12\r\n\x05\x63\x61lls\x18\x03 \x01(\x04\x12\x15\n\rtiles_encoded\x18\x04 \x01(\x04\x12\x15\n\rtiles_waiting\x18\x05 \x01(\r\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x06 \x01(\x04\x12T\n\x10kernel_fallbacks\x18\x07 \x03(\x0b\x32:.chiasm.v1.EncoderServiceInfoResponse.KernelFallbacksEntry\x1a\x36\n\x14KernelFallbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xef\x01\n\rEncodeRequest\x12\r\n\x05image\x18\x01 \x01(\x0c\x12\x11\n\tmax_tiles\x18\x02 \x01(\r\x12\x11\n\trow_start\x18\x03 \x01(\r\x12\x15\n\x08row_stop\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nmin_pixels\x18\x05 \x01(\r\x12\x12\n\nmax_pixels\x18\x06 \x01(\r\x12\x12\n\ncache_salt\x18\x07 \x01(\x0c\x12#\n\x07\x65xcerpt\x18\x08 \x01(\x0b\x32\x12.chiasm.v1.Excerpt\x12\x13\n\x0b\x66ile_digest\x18\t \x01(\x0c\x12\x0f\n\x07\x61\x64\x61pter\x18\n \x01(\tB\x0b\n\t_row_stop\"0\n\x0cStoreRequest\x12\x0c\n\x04\x66ile\x18\x01 \x01(\x0c\x12\x12\n\ncache_salt\x18\x02 \x01(\x0c\"\x0f\n\rStoreResponse\"\x80\x01\n\x0e\x45ncodeResponse\x12\x11\n\trow_start\x18\x01 \x01(\r\x12#\n\x08\x66\x65\x61tures\x18\x02 \x01(\x0b\x32\x11.chiasm.v1.Tensor\x12\x12\n\nimage_rows\x18\x03 \x01(\r\x12\x10\n\x08\x64\x65\x63ode_s\x18\x04 \x01(\x02\x12\x10\n\x08\x65ncode_s\x18\x05 \x01(\x02\x32\xe2\x01\n\x0e\x45ncoderService\x12S\n\x04Info\x12$.chiasm.v1.EncoderServiceInfoRequest\x1a%.chiasm.v1.EncoderServiceInfoResponse\x12?\n\x06\x45ncode\x12\x18.chiasm.v1.EncodeRequest\x1a\x19.chiasm.v1.EncodeResponse0\x01\x12:\n\x05Store\x12\x17.chiasm.v1.StoreRequest\x1a\x18.chiasm.v1.StoreResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63hiasm/v1/encoder.proto\x12\tchiasm.v1\x1a\x16\x63hiasm/v1/common.proto\x1a\x15\x63hiasm/v1/media.proto\"\x1b\n\x19\x45ncoderServiceInfoRequest\"\xd3\x02\n\x1a\x45ncoderServiceInfoResponse\x12\'\n\x05model\x18\x01 \x01(\x0b\x32\x18.chiasm.v1.ModelIdentity\x12\x13\n\x0bhidden_size\x18\x02 \x01(\r\x12\r\n\x05\x63\x61lls\x18\x03 \x01(\x04\x12\x15\n\rtiles_encoded\x18\x04 \x01(\x04\x12\x15\n\rtiles_waiting\x18\x05 \x01(\r\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x06 \x01(\x04\x12T\n\x10kernel_fallbacks\x18\x07 \x03(\x0b\x32:.chiasm.v1.EncoderServiceInfoResponse.KernelFallbacksEntry\x12\x17\n\x0f\x62\x61tch_invariant\x18\x08 \x01(\x08\x1a\x36\n\x14KernelFallbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xef\x01\n\rEncodeRequest\x12\r\n\x05image\x18\x01 \x01(\x0c\x12\x11\n\tmax_tiles\x18\x02 \x01(\r\x12\x11\n\trow_start\x18\x03 \x01(\r\x12\x15\n\x08row_stop\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nmin_pixels\x18\x05 \x01(\r\x12\x12\n\nmax_pixels\x18\x06 \x01(\r\x12\x12\n\ncache_salt\x18\x07 \x01(\x0c\x12#\n\x07\x65xcerpt\x18\x08 \x01(\x0b\x32\x12.chiasm.v1.Excerpt\x12\x13\n\x0b\x66ile_digest\x18\t \x01(\x0c\x12\x0f\n\x07\x61\x64\x61pter\x18\n \x01(\tB\x0b\n\t_row_stop\"0\n\x0cStoreRequest\x12\x0c\n\x04\x66ile\x18\x01 \x01(\x0c\x12\x12\n\ncache_salt\x18\x02 \x01(\x0c\"\x0f\n\rStoreResponse\"\x80\x01\n\x0e\x45ncodeResponse\x12\x11\n\trow_start\x18\x01 \x01(\r\x12#\n\x08\x66\x65\x61tures\x18\x02 \x01(\x0b\x32\x11.chiasm.v1.Tensor\x12\x12\n\nimage_rows\x18\x03 \x01(\r\x12\x10\n\x08\x64\x65\x63ode_s\x18\x04 \x01(\x02\x12\x10\n\x08\x65ncode_s\x18\x05 \x01(\x02\x32\xe2\x01\n\x0e\x45ncoderService\x12S\n\x04Info\x12$.chiasm.v1.EncoderServiceInfoRequest\x1a%.chiasm.v1.EncoderServiceInfoResponse\x12?\n\x06\x45ncode\x12\x18.chiasm.v1.EncodeRequest\x1a\x19.chiasm.v1.EncodeResponse0\x01\x12:\n\x05Store\x12\x17.chiasm.v1.StoreRequest\x1a\x18.chiasm.v1.StoreResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,17 +38,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENCODERSERVICEINFOREQUEST']._serialized_start=85
   _globals['_ENCODERSERVICEINFOREQUEST']._serialized_end=112
   _globals['_ENCODERSERVICEINFORESPONSE']._serialized_start=115
-  _globals['_ENCODERSERVICEINFORESPONSE']._serialized_end=429
-  _globals['_ENCODERSERVICEINFORESPONSE_KERNELFALLBACKSENTRY']._serialized_start=375
-  _globals['_ENCODERSERVICEINFORESPONSE_KERNELFALLBACKSENTRY']._serialized_end=429
-  _globals['_ENCODEREQUEST']._serialized_start=432
-  _globals['_ENCODEREQUEST']._serialized_end=671
-  _globals['_STOREREQUEST']._serialized_start=673
-  _globals['_STOREREQUEST']._serialized_end=721
-  _globals['_STORERESPONSE']._serialized_start=723
-  _globals['_STORERESPONSE']._serialized_end=738
-  _globals['_ENCODERESPONSE']._serialized_start=741
-  _globals['_ENCODERESPONSE']._serialized_end=869
-  _globals['_ENCODERSERVICE']._serialized_start=872
-  _globals['_ENCODERSERVICE']._serialized_end=1098
+  _globals['_ENCODERSERVICEINFORESPONSE']._serialized_end=454
+  _globals['_ENCODERSERVICEINFORESPONSE_KERNELFALLBACKSENTRY']._serialized_start=400
+  _globals['_ENCODERSERVICEINFORESPONSE_KERNELFALLBACKSENTRY']._serialized_end=454
+  _globals['_ENCODEREQUEST']._serialized_start=457
+  _globals['_ENCODEREQUEST']._serialized_end=696
+  _globals['_STOREREQUEST']._serialized_start=698
+  _globals['_STOREREQUEST']._serialized_end=746
+  _globals['_STORERESPONSE']._serialized_start=748
+  _globals['_STORERESPONSE']._serialized_end=763
+  _globals['_ENCODERESPONSE']._serialized_start=766
+  _globals['_ENCODERESPONSE']._serialized_end=894
+  _globals['_ENCODERSERVICE']._serialized_start=897
+  _globals['_ENCODERSERVICE']._serialized_end=1123
 # @@protoc_insertion_point(module_scope)

@@ -13,7 +13,7 @@ class EncoderServiceInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class EncoderServiceInfoResponse(_message.Message):
-    __slots__ = ("model", "hidden_size", "calls", "tiles_encoded", "tiles_waiting", "cache_bytes", "kernel_fallbacks")
+    __slots__ = ("model", "hidden_size", "calls", "tiles_encoded", "tiles_waiting", "cache_bytes", "kernel_fallbacks", "batch_invariant")
     class KernelFallbacksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +28,7 @@ class EncoderServiceInfoResponse(_message.Message):
     TILES_WAITING_FIELD_NUMBER: _ClassVar[int]
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     KERNEL_FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_INVARIANT_FIELD_NUMBER: _ClassVar[int]
     model: _common_pb2.ModelIdentity
     hidden_size: int
     calls: int
@@ -35,7 +36,8 @@ class EncoderServiceInfoResponse(_message.Message):
     tiles_waiting: int
     cache_bytes: int
     kernel_fallbacks: _containers.ScalarMap[str, str]
-    def __init__(self, model: _Optional[_Union[_common_pb2.ModelIdentity, _Mapping]] = ..., hidden_size: _Optional[int] = ..., calls: _Optional[int] = ..., tiles_encoded: _Optional[int] = ..., tiles_waiting: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., kernel_fallbacks: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    batch_invariant: bool
+    def __init__(self, model: _Optional[_Union[_common_pb2.ModelIdentity, _Mapping]] = ..., hidden_size: _Optional[int] = ..., calls: _Optional[int] = ..., tiles_encoded: _Optional[int] = ..., tiles_waiting: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., kernel_fallbacks: _Optional[_Mapping[str, str]] = ..., batch_invariant: _Optional[bool] = ...) -> None: ...
 
 class EncodeRequest(_message.Message):
     __slots__ = ("image", "max_tiles", "row_start", "row_stop", "min_pixels", "max_pixels", "cache_salt", "excerpt", "file_digest", "adapter")

@@ -65,7 +65,9 @@ async def serve(
         checkpoint = await asyncio.to_thread(Checkpoint.open, model, common.revision)
         spec = describe(checkpoint)
         server = Server(SERVICE, listen, tls_between_services(common))
-        servicer = Servicer(server, spec.feature_width, observer)
+        servicer = Servicer(
+            server, spec.feature_width, observer, batch_invariant=compute.batch_invariant
+        )
         observer.problem = lambda: server.problem
         await server.start()
         checkpoint = await asyncio.to_thread(tower_only, checkpoint, spec)

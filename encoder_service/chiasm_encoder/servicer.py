@@ -35,7 +35,10 @@ class Servicer:
     _fallbacks: dict[str, str]
     _adapters: dict[str, int]
 
-    def __init__(self, server: Server, columns: int, observer: Observer) -> None:
+    def __init__(
+        self, server: Server, columns: int, observer: Observer, *, batch_invariant: bool
+    ) -> None:
+        self._batch_invariant = batch_invariant
         self._observer = observer
         self._server = server
         self._columns = columns
@@ -68,6 +71,7 @@ class Servicer:
             tiles_waiting=self._encoder.tiles_waiting,
             cache_bytes=self._encoder.cache.size_bytes,
             kernel_fallbacks=self._fallbacks,
+            batch_invariant=self._batch_invariant,
         )
 
     async def Store(

@@ -105,7 +105,12 @@ async def _lead(
         encoders = None
         if targets and spec.vision:
             encoders = EncoderClient(
-                targets, join.identity, spec.feature_width, tls, s.compute.stall_timeout
+                targets,
+                join.identity,
+                spec.feature_width,
+                tls,
+                s.compute.stall_timeout,
+                batch_invariant=s.compute.batch_invariant,
             )
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="chiasm-"))
         config = msgspec.structs.replace(config, rendezvous=Path(scratch, "rendezvous").as_uri())

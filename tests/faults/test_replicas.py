@@ -246,6 +246,17 @@ def test_an_encoder_with_other_processor_files_is_refused(part):
         asyncio.run(connect())
 
 
+def test_an_encoder_that_is_not_batch_invariant_is_refused_by_a_service_that_is():
+    async def connect():
+        address = f"127.0.0.1:{free_port()}"
+        async with encoder_at(address):
+            client = EncoderClient(address, IDENTITY, 256, batch_invariant=True)
+            await asyncio.wait_for(client.replicas.run(), 30)
+
+    with pytest.raises(FatalError, match="lacks --batch-invariant"):
+        asyncio.run(connect())
+
+
 def test_a_name_is_followed_as_its_addresses_change(monkeypatch):
     port, hosts = free_port(), ["127.0.0.2", "127.0.0.3"]
     answer = []

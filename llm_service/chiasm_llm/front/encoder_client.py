@@ -32,12 +32,15 @@ class EncoderInfo:
 
     identity: Identity
     kernel_fallbacks: dict[str, str]
+    batch_invariant: bool
 
 
 async def _probe(channel: grpc.aio.Channel) -> EncoderInfo:
     stub = encoder_pb2_grpc.EncoderServiceStub(channel)
     info = await stub.Info(encoder_pb2.EncoderServiceInfoRequest())
-    return EncoderInfo(codec.identity_of_message(info.model), dict(info.kernel_fallbacks))
+    return EncoderInfo(
+        codec.identity_of_message(info.model), dict(info.kernel_fallbacks), info.batch_invariant
+    )
 
 
 class _FileUpload:
@@ -77,10 +80,17 @@ class EncoderClient:
         columns: int,
         tls: Tls | None = None,
         stall_timeout_s: float = math.inf,
+        *,
+        batch_invariant: bool = False,
     ) -> None:
+        def objection(info: EncoderInfo) -> str | None:
+            if batch_invariant and not info.batch_invariant:
+                return "lacks --batch-invariant, which this service has. Give it to both"
+            return None
+
         # Short enough that /health names a frozen encoder within --stall-timeout.
         timeout_s = min(PROBE_TIMEOUT_S, stall_timeout_s / 2)
-        self.replicas = Replicas("encoder", targets, identity, _probe, tls, timeout_s)
+        self.replicas = Replicas("encoder", targets, identity, _probe, tls, timeout_s, objection)
         self._columns = columns
         # Store calls in flight, by address, file and salt.
         self._uploads = WeakValueDictionary[tuple[str, bytes, str], _FileUpload]()
