@@ -34,10 +34,22 @@ async def is_invariant(encoder):
         parts = encoder.encode(source, range(source.plan.rows)[first:])
         return np.concatenate([rows async for _, rows in parts]).tobytes()
 
+    async def all_at_once(tiles):
+        """The tiles are held back until all are ready, or they might never meet in a batch."""
+        held = []
+        with mock.patch.object(encoder.batcher, "submit", held.extend):
+            results = asyncio.gather(*(rows_of(data, b"together") for data in FILES))
+            async with asyncio.timeout(60):
+                while len(held) < tiles:
+                    await asyncio.sleep(0.01)
+        encoder.batcher.submit(held)
+        return await results
+
     batching = asyncio.ensure_future(encoder.batcher.run())
     try:
+        before = encoder.tiles_encoded
         alone = [await rows_of(data, b"alone") for data in FILES]
-        together = await asyncio.gather(*(rows_of(data, b"together") for data in FILES))
+        together = await all_at_once(encoder.tiles_encoded - before)
         await asyncio.gather(*(rows_of(data, b"in parts", -2) for data in FILES))
         in_parts = await asyncio.gather(*(rows_of(data, b"in parts") for data in FILES))
     finally:

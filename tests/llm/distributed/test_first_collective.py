@@ -15,7 +15,7 @@ CONFIG = RankConfig("", "", CommonOptions(), ComputeOptions(), LlmOptions(tp=2),
 
 def join(monkeypatch, all_reduce):
     group = SimpleNamespace(rank=0, size=2, sum=all_reduce, least=int)
-    monkeypatch.setattr(rendezvous, "Group", lambda *_: group)
+    monkeypatch.setattr(rendezvous, "Group", lambda *_, **__: group)
     link = SimpleNamespace(send=print)
     return rendezvous.join_group(CONFIG, ["cpu", "cpu"], torch.device("cpu"), link) is group
 
