@@ -10,7 +10,8 @@ from chiasm.observe.metrics import Metrics
 from chiasm.observe.observer import Call, Observer, Outcome
 from chiasm.observe.origin import Origin
 from chiasm_gateway.backend.health import Health
-from chiasm_gateway.backend.llm_client import LlmClient, LlmInfo
+from chiasm_gateway.backend.llm_client import LlmClient
+from chiasm_gateway.backend.llm_info import LlmInfo
 from chiasm_gateway.generation.job import Job, Usage
 from chiasm_gateway.generation.request import Tenant
 

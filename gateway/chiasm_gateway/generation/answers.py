@@ -12,7 +12,8 @@ from chiasm.core.errors import ChiasmError, Code, prompt_too_long
 from chiasm.core.generation import Generation, Image, Logprobs, Token
 from chiasm.core.limits import MAX_CHOICES
 from chiasm.models.tokenizer import Tokenizer
-from chiasm_gateway.backend.llm_client import Caller, LlmClient
+from chiasm_gateway.backend.llm_client import LlmClient
+from chiasm_gateway.backend.stream import Caller
 from chiasm_gateway.generation.detokenizer import Detokenizer
 from chiasm_gateway.generation.job import Delta, Job, PromptScore
 from chiasm_gateway.generation.reasoning import ReasoningParser

@@ -5,8 +5,9 @@ import time
 
 from chiasm.core.generation import Generation, Sampling
 from chiasm.models.checkpoint import Checkpoint
-from chiasm_gateway.backend.llm_client import Caller, LlmClient
+from chiasm_gateway.backend.llm_client import LlmClient
 from chiasm_gateway.backend.pacing import Pacer
+from chiasm_gateway.backend.stream import Caller
 from chiasm_gateway.memory import Account, Memory
 from tests.support.gateways import in_background
 
