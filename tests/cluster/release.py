@@ -1,6 +1,5 @@
 """The installed chart, and a client of its Service."""
 
-import base64
 import contextlib
 import itertools
 import subprocess
@@ -9,7 +8,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
-import trustme
 
 from tests.cluster.node import HOST, NODE_PORT, TIMEOUT_S, is_ready
 from tests.support.kubernetes import CHART
@@ -60,18 +58,7 @@ class Release(Chatting):
             default_headers={"Connection": "close"},
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
-        self._create_certificates()
-
-    def _create_certificates(self):
-        authority, hosts = trustme.CA(), f"*.vlm-chiasm-llm.{self.namespace.name}"
-        certificate = authority.issue_cert("vlm-chiasm-llm", "vlm-chiasm-encoder", hosts)
-        files = {
-            "tls.crt": certificate.cert_chain_pems[0],
-            "tls.key": certificate.private_key_pem,
-            "ca.crt": authority.cert_pem,
-        }
-        data = {name: base64.b64encode(pem.bytes()).decode() for name, pem in files.items()}
-        self.namespace.call("POST", "secrets", {"metadata": {"name": "certs"}, "data": data})
+        self.namespace.create_certificates()
 
     def install(self, *settings):
         self.helm("install", CHART, "--wait", *_flags(settings), values=_values(self._hub_port))

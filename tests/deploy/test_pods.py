@@ -1,6 +1,5 @@
 """The chart's Pods, taken from the API server and run as local processes."""
 
-import base64
 import contextlib
 import itertools
 import json
@@ -15,7 +14,6 @@ from typing import ClassVar
 
 import openai
 import pytest
-import trustme
 
 from tests.support.kubelet import Kubelet
 from tests.support.kubernetes import CHART, rendered
@@ -32,16 +30,8 @@ class Release(Chatting):
     """Installs the chart for the tiny model, which it finds on an existing claim."""
 
     def __init__(self, stack, cluster, folder, tiny, values):
-        self.namespace, authority = cluster.namespace(), trustme.CA()
-        inner = ["vlm-chiasm-llm", "vlm-chiasm-encoder", f"*.vlm-chiasm-llm.{self.namespace.name}"]
-        certificate = authority.issue_cert("vlm.test", *inner)
-        files = {
-            "tls.crt": certificate.cert_chain_pems[0],
-            "tls.key": certificate.private_key_pem,
-            "ca.crt": authority.cert_pem,
-        }
-        data = {name: base64.b64encode(pem.bytes()).decode() for name, pem in files.items()}
-        self.namespace.call("POST", "secrets", {"metadata": {"name": "certs"}, "data": data})
+        self.namespace = cluster.namespace()
+        authority = self.namespace.create_certificates("vlm.test")
         values = values | {
             "model": "/cache/tiny",
             "modelName": "tiny",

@@ -1,5 +1,6 @@
 """A real API server and controller manager on loopback, with no node, and Helm to talk to them."""
 
+import base64
 import contextlib
 import json
 import os
@@ -92,6 +93,19 @@ class Namespace:
         reply = self._cluster.api.request(method, url, json=body)
         assert reply.is_success, reply.text
         return reply.json()
+
+    def create_certificates(self, *more_names):
+        """Makes the Secret `certs` for the inner services, and returns its authority."""
+        authority, hosts = trustme.CA(), f"*.vlm-chiasm-llm.{self.name}"
+        issued = authority.issue_cert(*more_names, "vlm-chiasm-llm", "vlm-chiasm-encoder", hosts)
+        files = {
+            "tls.crt": issued.cert_chain_pems[0],
+            "tls.key": issued.private_key_pem,
+            "ca.crt": authority.cert_pem,
+        }
+        data = {name: base64.b64encode(pem.bytes()).decode() for name, pem in files.items()}
+        self.call("POST", "secrets", {"metadata": {"name": "certs"}, "data": data})
+        return authority
 
     def list(self, resource):
         return self.call("GET", resource)["items"]
