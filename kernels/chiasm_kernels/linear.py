@@ -105,7 +105,7 @@ def make_experts(kernels: Kernels, weights: ExpertWeights, hidden: int, *, share
 def _w8a8(kernels: Kernels, weight: Weight, **settings: Any) -> Linear:
     """A small batch gets a scale for each GROUP of its inputs, even if the weights have none.
 
-    That is more exact, and cuBLAS's kernel for it is up to 1.8 times as fast there on an H200.
+    cuBLAS's kernel for that is up to 1.8 times as fast there on an H200.
     """
     assert isinstance(weight, Fp8Weight)
     whole = _bind(kernels, "w8a8_linear", weight, _MANY_TOKENS, **settings)
