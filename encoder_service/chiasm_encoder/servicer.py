@@ -3,18 +3,20 @@
 import contextlib
 import logging
 import time
+from operator import methodcaller
 from typing import Any
 
 import grpc
+import numpy as np
 
 from chiasm.core.errors import ChiasmError, Code, internal
 from chiasm.core.generation import ImageLimits
 from chiasm.models.checkpoint import Identity
 from chiasm.observe.observer import Call, Observer, Outcome
 from chiasm.observe.origin import Origin
-from chiasm.transport import codec, excerpts
+from chiasm.transport import codec, excerpts, features
 from chiasm.transport.rpc import Server
-from chiasm.v1 import common_pb2, encoder_pb2, encoder_pb2_grpc
+from chiasm.v1 import encoder_pb2
 from chiasm_encoder.encoder import Encoder, Source
 from chiasm_encoder.files import MissingFileError
 from chiasm_encoder.runner import Rows
@@ -22,7 +24,8 @@ from chiasm_encoder.runner import Rows
 log = logging.getLogger(__name__)
 
 SERVICE = "chiasm.v1.EncoderService"
-_MESSAGE_BYTES = 2 << 20
+# Small enough that the caller copies one message while the next is on its way.
+_MESSAGE_BYTES = 1 << 20
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -43,7 +46,17 @@ class Servicer:
         self._server = server
         self._columns = columns
         self._calls = 0
-        encoder_pb2_grpc.add_EncoderServiceServicer_to_server(self, server.grpc)
+        # The generated code's registration would not let `Encode` serialize its own replies.
+        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        to_bytes = methodcaller("SerializeToString")
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Info": unary(self.Info, encoder_pb2.EncoderServiceInfoRequest.FromString, to_bytes),
+            "Store": unary(self.Store, encoder_pb2.StoreRequest.FromString, to_bytes),
+            "Encode": stream(self.Encode, encoder_pb2.EncodeRequest.FromString),
+        }
+        server.grpc.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE, methods)]
+        )
 
     def attach(
         self,
@@ -142,12 +155,11 @@ class Servicer:
                         decoded_at = max(began, source.decoded_at)
                         reply.decode_s = stages_s["decode"] = decoded_at - began
                         reply.encode_s = stages_s["encode"] = time.monotonic() - decoded_at
-                    _fill(reply.features, rows[start : start + step])
-                    await context.write(reply)
+                    await context.write(_with_rows(reply, rows[start : start + step]))
 
 
-def _fill(tensor: common_pb2.Tensor, rows: Rows) -> None:
-    """In place: a message that is passed to a constructor is copied."""
+def _with_rows(reply: encoder_pb2.EncodeResponse, rows: Rows) -> bytes:
+    tensor = reply.features
     tensor.data_type = codec.DATA_TYPES["float16" if rows.itemsize == 2 else "float32"]
     tensor.rows, tensor.columns = rows.shape
-    tensor.data = rows.tobytes()
+    return features.serialize(reply, np.ascontiguousarray(rows).data)

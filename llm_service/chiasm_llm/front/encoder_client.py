@@ -14,7 +14,7 @@ import numpy as np
 from chiasm.core.errors import ChiasmError, Code
 from chiasm.models.checkpoint import Identity
 from chiasm.observe.origin import onward_headers
-from chiasm.transport import codec, excerpts
+from chiasm.transport import codec, excerpts, features
 from chiasm.transport.replicas import PROBE_TIMEOUT_S, Replica, Replicas
 from chiasm.transport.tls import Tls
 from chiasm.v1 import encoder_pb2, encoder_pb2_grpc
@@ -24,6 +24,7 @@ from chiasm_llm.front.timeline import Timeline
 # An encoder that drops a file this often before it is used has too many of them.
 _MAX_STORES = 3
 _STORE_TIMEOUT_S = 120
+_ENCODE = "/chiasm.v1.EncoderService/Encode"
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,8 @@ class EncoderClient:
             try:
                 with replica.loaded():
                     async with replica.while_responsive():
-                        async for response in responses:
-                            rows = self._read(response, range(row, wanted.stop))
+                        async for response, data in responses:
+                            rows = self._read(response, data, range(row, wanted.stop))
                             if row == wanted.start:
                                 timeline.encoder_took(response.decode_s, response.encode_s)
                             row += len(rows)
@@ -136,7 +137,7 @@ class EncoderClient:
 
     async def _encode(
         self, replica: Replica[EncoderInfo], image: CheckedImage, wanted: range, deadline: float
-    ) -> AsyncGenerator[encoder_pb2.EncodeResponse]:
+    ) -> AsyncGenerator[tuple[encoder_pb2.EncodeResponse, memoryview]]:
         """A picture goes with the call. An excerpt's file is stored only if the encoder asks."""
         excerpt = image.image.excerpt
         request = encoder_pb2.EncodeRequest(
@@ -151,9 +152,12 @@ class EncoderClient:
         )
         key = replica.address, image.file_digest, image.cache_salt
         upload = self._uploads.setdefault(key, _FileUpload()) if excerpt else None
+        encode = replica.channel.unary_stream(
+            _ENCODE, type(request).SerializeToString, features.parse
+        )
         for _ in range(_MAX_STORES):
             started = time.monotonic()
-            call = encoder_pb2_grpc.EncoderServiceStub(replica.channel).Encode(
+            call = encode(
                 request,
                 timeout=deadline - time.monotonic(),
                 metadata=tuple(onward_headers().items()),
@@ -170,9 +174,10 @@ class EncoderClient:
             await upload.store(replica, image, missed_at=started)
         raise ChiasmError(Code.OVERLOADED, "the encoder has no room for more documents and videos.")
 
-    def _read(self, response: encoder_pb2.EncodeResponse, missing: range) -> np.ndarray:
+    def _read(
+        self, response: encoder_pb2.EncodeResponse, data: memoryview, missing: range
+    ) -> np.ndarray:
         tensor = response.features
-        data = tensor.data  # each access copies it
         dtype = codec.FEATURE_TYPES.get(tensor.data_type)
         if (
             dtype is None
