@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,9 @@ _FLOAT16_MAX = torch.finfo(torch.float16).max
 _ROW_ALIGNMENT = 64
 # A large tile's features are copied to the host in steps of this many bytes: a few milliseconds.
 _DOWNLOAD_BYTES = 16 << 20
+# One thread takes over 2 ms to copy a photo's features, and prefill waits for that. So up to this
+# many threads share a tile, if each then has at least this many bytes.
+_COPY_THREADS, _COPY_BYTES = 4, 2 << 20
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,7 @@ class TowerRunner:
         exact = tower.dtype == torch.float32 and tower.spec.tile_px is None
         self._host_dtype = torch.float32 if exact else torch.float16
         self._copier = Copier(tower.device)
+        self._copy_pool = ThreadPoolExecutor(_COPY_THREADS - 1, "copy")
         self._graphs: dict[int, _Graph] = {}
         # The smallest bucket's one tile, and its feature rows.
         self.grey = tower.grey_tiles(tower.buckets[0])[0], tower.buckets[0]
@@ -130,7 +135,7 @@ class TowerRunner:
             elif peaks[rows, 1].max() > _FLOAT16_MAX:
                 yield launched.features[rows].float().cpu().numpy()
             else:
-                yield result.copy_(launched.on_host[rows]).numpy()
+                yield self._copy(result.numpy(), launched.on_host[rows].numpy())
 
     def run_in_steps(self, tile: Tensor, adapter: int = 0) -> Generator[None, None, TileResult]:
         """Encodes one large tile, pausing after each step so that batches can run in between.
@@ -170,6 +175,17 @@ class TowerRunner:
             self.progress += 1
             yield
         return rows
+
+    def _copy(self, target: Rows, source: Rows) -> Rows:
+        count = min(_COPY_THREADS, max(1, target.nbytes // _COPY_BYTES))
+        own, *others = zip(
+            np.array_split(target, count), np.array_split(source, count), strict=True
+        )
+        copies = [self._copy_pool.submit(np.copyto, *part) for part in others]
+        np.copyto(*own)
+        for copy in copies:
+            copy.result()
+        return target
 
     def _padded(self, rows: int) -> int:
         if not self._buckets:

@@ -66,6 +66,14 @@ def test_a_padded_batch_matches_transformers(qwen, chunk_rows):
         assert error(rows, qwen.features(image)) < FLOAT32_ERROR
 
 
+def test_rows_that_several_threads_copy_are_the_same(qwen, monkeypatch):
+    runner = TowerRunner(qwen.tower(), bucketed=True, graphs=False)
+    tiles = tiles_of(pictures_of(qwen, GRIDS))
+    expected = encode(runner, tiles)
+    monkeypatch.setattr("chiasm_encoder.runner._COPY_BYTES", 1)
+    assert all(map(np.array_equal, encode(runner, tiles), expected))
+
+
 def test_a_large_tile_is_unharmed_by_the_batches_between_its_steps(qwen):
     tower, (large, small) = qwen.tower(), pictures_of(qwen, [(11, 9), (1, 2)])
     tower.layout = dataclasses.replace(tower.layout, chunk_rows=64)
