@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import msgspec
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -119,9 +120,17 @@ def checked(kind: type[Checked], data: Any, prefix: str = "") -> Checked:
 def json_object(text: str | bytes, name: str, param: str | None = None) -> Json:
     """Parses a JSON object. `name` is what an error calls it."""
     try:
-        data = json.loads(text)
+        data = _parsed(text)
     except ValueError as error:
         raise invalid(f"{name} is not valid JSON: {error}.", param) from None
     if not isinstance(data, dict):
         raise invalid(f"{name} must be a JSON object.", param)
     return data
+
+
+def _parsed(text: str | bytes) -> Any:
+    """msgspec is faster, above all on base64. What it refuses, `json` accepts or explains."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeError):
+        return json.loads(text)
