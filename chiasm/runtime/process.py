@@ -32,8 +32,7 @@ def set_up_process(title: str, options: CommonOptions, *, one_heap: bool = False
     heap.collect_rarely()
     if one_heap:
         heap.share_between_threads()
-    else:
-        heap.keep_freed()
+    heap.keep_freed()
     # Without this, the title overwrites the environment that /proc shows.
     os.environ.setdefault("SPT_NOENV", "1")
     setproctitle(title)
