@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal
 
 from chiasm import __version__
 from chiasm.core.errors import HTTP_STATUS, ChiasmError, Code
+from chiasm.observe import MONITORS_VARIABLE, RESTARTS_VARIABLE
 from chiasm.observe.metrics import Metrics
 from chiasm.observe.monitor import monitor
 from chiasm.observe.origin import Origin
@@ -22,9 +23,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# A supervisor tells a child how often it has restarted it, and whose metrics to add to its own.
-RESTARTS_VARIABLE = "_CHIASM_RESTARTS"
-MONITORS_VARIABLE = "_CHIASM_MONITORS"
 _FLUSH_S = 1.5
 
 Outcome = ChiasmError | Literal["ok", "cancelled"]

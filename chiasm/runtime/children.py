@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from chiasm.models.checkpoint import FOLDER_VARIABLE, Checkpoint
-from chiasm.observe.observer import RESTARTS_VARIABLE
+from chiasm.observe import RESTARTS_VARIABLE
 from chiasm.options import CommonOptions, ComputeOptions, EncoderOptions, to_arguments
 from chiasm.runtime.process import spawn
 from chiasm.runtime.supervisor import HealthChecks, Supervised

@@ -14,7 +14,7 @@ from chiasm.models import describe
 from chiasm.models.adapters import open_adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.overrides import link_files, overridden
-from chiasm.observe.observer import MONITORS_VARIABLE
+from chiasm.observe import MONITORS_VARIABLE
 from chiasm.options import (
     CommonOptions,
     ComputeOptions,

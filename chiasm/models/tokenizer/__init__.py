@@ -2,6 +2,9 @@
 
 import functools
 import re
+from typing import Any
+
+import msgspec
 
 from chiasm.core.errors import FatalError
 from chiasm.models.checkpoint import Checkpoint
@@ -90,6 +93,22 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         raise FatalError(f"The tokenizer of {checkpoint.name} is broken: {error!r}.") from None
 
 
+class _TokenizerFile(msgspec.Struct):
+    """The part of a tokenizer.json that `opening` reads."""
+
+    post_processor: dict[str, Any] | None = None
+
+
+def _post_processor(checkpoint: Checkpoint) -> dict[str, Any]:
+    """It skips the vocabulary, which would take a fifth of a second to parse."""
+    text = checkpoint.text("tokenizer.json") or "{}"
+    try:
+        return msgspec.json.decode(text, type=_TokenizerFile).post_processor or {}
+    except msgspec.DecodeError as error:
+        path = checkpoint.folder / "tokenizer.json"
+        raise checkpoint.damaged(path, f"is not valid: {error}") from None
+
+
 def opening(checkpoint: Checkpoint) -> str:
     """The BOS token if the checkpoint's tokenizer puts one before every text, else nothing."""
     adds = checkpoint.json("tokenizer_config.json").get("add_bos_token")
@@ -97,7 +116,7 @@ def opening(checkpoint: Checkpoint) -> str:
         return ""
     if adds or (checkpoint.folder / "tokenizer.model").exists():
         return named_token(checkpoint, "bos_token") or "<s>"
-    processor = checkpoint.json("tokenizer.json").get("post_processor") or {}
+    processor = _post_processor(checkpoint)
     for step in processor.get("processors", [processor]):
         if step.get("type") == "TemplateProcessing":
             return str(step["single"][0].get("SpecialToken", {}).get("id", ""))

@@ -48,7 +48,7 @@ class Bpe:
     def bytes_of(self, token_id: int) -> bytes:
         token = self._first.id_to_token(token_id) or ""
         if self._byte_level:
-            return bytes(map(_byte_of_character().__getitem__, token))
+            return token.translate(_byte_of_character()).encode("latin-1")
         return piece_bytes(token)
 
 
@@ -78,8 +78,8 @@ def _from_merges(checkpoint: Checkpoint) -> Tokenizer:
 
 
 @functools.cache
-def _byte_of_character() -> dict[str, int]:
+def _byte_of_character() -> dict[int, int]:
     """Byte-level BPE writes printable bytes as themselves, and the others from U+0100 on."""
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     others = sorted(set(range(256)) - printable)
-    return {chr(b): b for b in printable} | {chr(256 + n): b for n, b in enumerate(others)}
+    return {b: b for b in printable} | {256 + n: b for n, b in enumerate(others)}

@@ -78,6 +78,8 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
         graphs = bool(group.least(graphs))
         packer = build.packer(decoder, budget, bucketed=graphs)
         working_bytes = build.working_bytes(decoder, packer)
+        # Its vocabulary takes a second to build, in which the encoder may still be starting.
+        sampler = None if config.rank else Sampler(checkpoint, spec.decoder.vocab, decoder.kernels)
         if group.size == 1:
             _await_start(group, link)
         blocks = build.blocks(decoder, packer, working_bytes)
@@ -88,11 +90,10 @@ def run_rank(config: RankConfig, link: Link) -> NoReturn:
         raise out_of_memory("The language model", device, MAKE_ROOM) from None
     fallbacks = group.merge(decoder.kernels.fallbacks)
     heap.freeze()
-    if config.rank:
+    if sampler is None:
         follow(runner, group)
 
     arena = map_arena(spec, config.arena_fd)
-    sampler = Sampler(checkpoint, spec.decoder.vocab, decoder.kernels)
     mtp = MtpDrafts(runner, group) if decoder.mtp else None
     every: list[Source | None] = [Prediction(), sampler.grammars, Ngrams(), mtp]
     sources = [source for source in every if source and options.drafts_from(source.name)]
