@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +37,7 @@ class Launched:
     """A batch that the device may still be computing."""
 
     # For each tile, the memory that will keep its feature rows.
-    results: list[Tensor]
+    results: list[Future[Rows]]
     # On the device, in the tower's dtype.
     features: Tensor
     # On the host, and complete at `event`.
@@ -116,9 +116,10 @@ class TowerRunner:
         else:
             features, peaks = (output[:total] for output in self._forward(inputs))
         (on_host, peaks), event = self._copier.download([features.to(self._host_dtype), peaks])
-        # Pinning new memory takes milliseconds, so the cache must not keep `on_host`. The zeros
-        # fault in the pages of its copies while the GPU works, which takes longer than copying.
-        results = [torch.zeros(n, features.shape[1], dtype=self._host_dtype) for n in rows]
+        # Pinning new memory takes milliseconds, so the cache must not keep `on_host`. Faulting in
+        # the pages of its copies takes longer than copying, so threads do that while the GPU works.
+        columns, dtype = on_host.shape[1], on_host.numpy().dtype
+        results = [self._copy_pool.submit(_faulted_in, (n, columns), dtype) for n in rows]
         return Launched(results, features, on_host, peaks, event)
 
     @torch.inference_mode()
@@ -128,14 +129,14 @@ class TowerRunner:
             launched.event.synchronize()
         self.progress += 1
         peaks, first = launched.peaks.numpy(), 0
-        for result in launched.results:
+        for result in map(Future.result, launched.results):
             rows, first = slice(first, first + len(result)), first + len(result)
             if fault := self._fault(peaks[rows]):
                 yield fault
             elif peaks[rows, 1].max() > _FLOAT16_MAX:
                 yield launched.features[rows].float().cpu().numpy()
             else:
-                yield self._copy(result.numpy(), launched.on_host[rows].numpy())
+                yield self._copy(result, launched.on_host[rows].numpy())
 
     def run_in_steps(self, tile: Tensor, adapter: int = 0) -> Generator[None, None, TileResult]:
         """Encodes one large tile, pausing after each step so that batches can run in between.
@@ -251,3 +252,8 @@ class TowerRunner:
         (result,) = self.collect(self.launch([self.grey[0]]))
         if isinstance(result, ChiasmError):
             raise FatalError(f"The encoder failed its self-test on a grey tile: {result}")
+
+
+def _faulted_in(shape: tuple[int, int], dtype: np.dtype[np.floating]) -> Rows:
+    """`np.zeros` would leave each page to its first write."""
+    return np.full(shape, 0, dtype)
