@@ -6,12 +6,13 @@ import time
 
 import psutil
 import pytest
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 
 from chiasm.core.errors import Code
 from chiasm.core.generation import Sampling
 from chiasm_llm.messages import Submit
 from chiasm_llm.rank.sampling import grammar_compiler
+from chiasm_llm.rank.sampling.grammar_compiler import CompiledGrammar
 from chiasm_llm.rank.sampling.grammar_trial import Trial, Verdict
 
 
@@ -32,8 +33,8 @@ class ScriptedTrial:
 
 class Client:
     def __init__(self):
-        self.compiler, self.results = grammar_compiler.GrammarCompiler(LLTokenizer("byte")), {}
-        self.submits = []
+        self.compiler = grammar_compiler.GrammarCompiler(LLTokenizer("byte"), lexers=3)
+        self.submits, self.results = [], {}
 
     def add(self, word, **fields):
         sampling = Sampling(grammar=f'start: "{word}"')
@@ -63,9 +64,11 @@ def trial(monkeypatch):
 def test_slow_grammars_hold_up_no_quick_one(trial):
     client = Client()
     slow = [client.add(f"slow {n}", tenant="flood") for n in range(40)]
-    assert isinstance(client.result(client.add("quick", tenant="other")), LLMatcher)
+    assert isinstance(client.result(client.add("quick", tenant="other")), CompiledGrammar)
     assert trial.tried.index('start: "quick"') < 2
-    assert isinstance(client.result(client.add("its own quick one", tenant="flood")), LLMatcher)
+    assert isinstance(
+        client.result(client.add("its own quick one", tenant="flood")), CompiledGrammar
+    )
     assert not client.results.keys() & slow
     trial.slow_may_end.set()
     assert all("too complex" in client.result(request).message for request in slow)
@@ -88,11 +91,26 @@ def test_a_grammar_is_compiled_once_for_each_salt_and_not_at_all_if_nobody_waits
     assert trial.tried == ['start: "a"'] * 2
 
 
+@pytest.mark.parametrize(
+    ("requests", "recompile_s", "lexers"), [(1, 60, 1), (2, 60, 2), (9, 60, 3), (9, 0, 1)]
+)
+def test_the_requests_of_a_quick_grammar_are_spread_over_lexers(
+    trial, monkeypatch, requests, recompile_s, lexers
+):
+    monkeypatch.setattr(grammar_compiler, "_RECOMPILE_S", recompile_s)
+    client = Client()
+    (grammar,) = {client.result(client.add("ab")) for _ in range(requests)}
+    client.compiler._recompiler.shutdown()
+    started = [grammar.start() for _ in range(6)]
+    assert len({lexer for _, lexer in started}) == lexers
+    assert all(each.consume_tokens([*b"ab"]) and each.is_accepting() for each, _ in started)
+
+
 def test_only_a_true_refusal_is_remembered(trial):
     client = Client()
     trial.verdicts += [Verdict.INTERRUPTED] * 3
     assert client.result(client.add("a")).code == Code.BACKEND_UNAVAILABLE
-    assert isinstance(client.result(client.add("a")), LLMatcher)
+    assert isinstance(client.result(client.add("a")), CompiledGrammar)
     trial.verdicts.append(Verdict.CRASHED)
     for _ in range(2):
         assert client.result(client.add("b")).code == Code.INVALID_REQUEST

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import time
+import weakref
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -20,10 +21,10 @@ _THREADS_PER_LANE = 2
 # are the likeliest to be slow.
 _CHARACTERS_PER_S = 4096
 _CACHED_GRAMMARS = 32
+# A grammar that takes more CPU time than this keeps a single lexer, which may be large.
+_RECOMPILE_S = 0.05
 _LIMITS = LLParserLimits(verbose_errors=False)
 
-# A matcher at the grammar's start, which each request copies, or why there is none.
-Compiled = LLMatcher | ChiasmError
 # The cache salt and the grammar.
 _Key = tuple[str, str]
 
@@ -31,6 +32,36 @@ _Key = tuple[str, str]
 def refusal(reason: str) -> ChiasmError:
     first_line = reason.partition("\n")[0][:400]
     return invalid(f"The output format cannot be followed: {first_line}")
+
+
+class CompiledGrammar:
+    """Matchers at a grammar's start, which requests copy in turn.
+
+    Even a `deep_copy` shares its original's lexer, and locks it for the whole of a mask. Only
+    compiling again makes another lexer, with which masks can be computed in parallel.
+    """
+
+    def __init__(self, vocabulary: LLTokenizer, source: str) -> None:
+        self._vocabulary, self._source = vocabulary, source
+        self._turns = itertools.count()
+        self.originals: list[LLMatcher] = []
+        self.requests = 0
+        began_s = time.thread_time()
+        self.add_lexer()
+        self.compile_s = time.thread_time() - began_s
+
+    def add_lexer(self) -> None:
+        matcher = LLMatcher(self._vocabulary, self._source, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # the first is the slowest, and may show that it is too complex
+        self.originals.append(matcher)
+
+    def start(self) -> tuple[LLMatcher, int]:
+        """A matcher for a new request, and a number that identifies its lexer."""
+        original = self.originals[next(self._turns) % len(self.originals)]
+        return original.deep_copy(), id(original)
+
+
+Compiled = CompiledGrammar | ChiasmError
 
 
 @dataclass(eq=False)
@@ -52,7 +83,7 @@ class _Lane:
     def __init__(self, cpu_s: float) -> None:
         self.cpu_s = cpu_s
         self.threads = ThreadPoolExecutor(_THREADS_PER_LANE, "grammar")
-        self.running: dict[_Job, Future[LLMatcher | Verdict]] = {}
+        self.running: dict[_Job, Future[CompiledGrammar | Verdict]] = {}
         self.queues: dict[str, list[_Job]] = {}
 
     def add(self, job: _Job) -> None:
@@ -72,11 +103,14 @@ class _Lane:
 class GrammarCompiler:
     """Every new grammar gets a short try in the quick lane. If that runs out, the slow lane has it.
 
-    Only `_compile` runs in the threads. All else happens on the engine's, so nothing needs a lock.
+    Only compiling runs in the threads. All else happens on the engine's, so nothing needs a lock.
     """
 
-    def __init__(self, vocabulary: LLTokenizer) -> None:
+    def __init__(self, vocabulary: LLTokenizer, lexers: int) -> None:
+        """Each of a grammar's first requests gives it another lexer, up to `lexers`."""
         self._vocabulary = vocabulary
+        self._lexers = lexers
+        self._recompiler = ThreadPoolExecutor(1, "lexer")
         self._trial = Trial()
         self._quick, self._slow = _Lane(_QUICK_S), _Lane(_SLOW_S)
         self._jobs: dict[_Key, _Job] = {}
@@ -113,18 +147,19 @@ class GrammarCompiler:
                 else:
                     del self._jobs[job.key]
         results, self._results = self._results, []
+        for _, result in results:
+            if isinstance(result, CompiledGrammar):
+                result.requests += 1
+                if 1 < result.requests <= self._lexers and result.compile_s < _RECOMPILE_S:
+                    self._recompiler.submit(_add_lexer, weakref.ref(result))
         return results
 
-    def _compile(self, grammar: str, cpu_s: float) -> LLMatcher | Verdict:
+    def _compile(self, grammar: str, cpu_s: float) -> CompiledGrammar | Verdict:
         if (verdict := self._trial.run(grammar, cpu_s)) is Verdict.INTERRUPTED:
             verdict = self._trial.run(grammar, cpu_s)
-        if verdict is not Verdict.PASSED:
-            return verdict
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # the first is the slowest, and may show that it is too complex
-        return matcher
+        return CompiledGrammar(self._vocabulary, grammar) if verdict is Verdict.PASSED else verdict
 
-    def _finish(self, job: _Job, outcome: LLMatcher | Verdict) -> None:
+    def _finish(self, job: _Job, outcome: CompiledGrammar | Verdict) -> None:
         result: Compiled
         if outcome is Verdict.INTERRUPTED:
             message = "The process that checks output formats was killed or cannot start. Retry."
@@ -133,12 +168,19 @@ class GrammarCompiler:
             if isinstance(outcome, Verdict):
                 result = refusal("it is too complex.")
             else:
-                result = refusal(outcome.get_error()) if outcome.is_error() else outcome
+                first = outcome.originals[0]
+                result = refusal(first.get_error()) if first.is_error() else outcome
             self._cache[job.key] = result
             if len(self._cache) > _CACHED_GRAMMARS:
                 self._cache.popitem(last=False)
         del self._jobs[job.key]
         self._results += zip(job.requests, itertools.repeat(result))
+
+
+def _add_lexer(reference: weakref.ref[CompiledGrammar]) -> None:
+    """The reference is weak, so that a backlog holds no grammars that have left the cache."""
+    if grammar := reference():
+        grammar.add_lexer()
 
 
 def _key(submit: Submit) -> _Key:
