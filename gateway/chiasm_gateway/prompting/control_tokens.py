@@ -1,6 +1,7 @@
 """Keeps control tokens that a client typed, such as <|im_end|>, from acting as control tokens."""
 
 import re
+import threading
 from typing import Any
 
 from chiasm.core.errors import invalid
@@ -9,6 +10,9 @@ from chiasm.models.tokenizer import Tokenizer
 # Put between the characters of a typed control token, so that it is not recognised in the rendered
 # prompt. A client cannot send this lone surrogate, because such text is refused.
 _BREAK = "\ud800"
+# Threads that tokenize at once fight over the gateway's one malloc arena: eight long prompts then
+# take 0.9 s in place of 0.2. So they take turns, and short texts have a queue of their own.
+_SHORT_CHARACTERS = 16_384
 
 
 class ControlTokens:
@@ -20,6 +24,7 @@ class ControlTokens:
         self._control = re.compile(f"({'|'.join(map(re.escape, controls)) or '(?!)'})")
         self._beginnings = {text[:n] for text in controls for n in range(1, len(text))}
         self._longest = max(map(len, controls), default=0)
+        self._short_turn, self._long_turn = threading.Lock(), threading.Lock()
 
     def escape(self, text: str) -> str:
         check_unicode(text, "messages")
@@ -44,7 +49,8 @@ class ControlTokens:
             for index, piece in enumerate(self._control.split(text))
             if piece
         ]
-        return self._tokenizer.encode(pieces)
+        with self._short_turn if len(text) <= _SHORT_CHARACTERS else self._long_turn:
+            return self._tokenizer.encode(pieces)
 
 
 def check_unicode(text: str, param: str) -> None:

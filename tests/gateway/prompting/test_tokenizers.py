@@ -4,6 +4,9 @@ import functools
 import json
 import random
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -290,3 +293,22 @@ def test_phi3_visions_numbered_tags_place_its_pictures(tmp_path):
     tagged = Message("user", ["<|image_2|>\n<|image_1|>\nHi", PICTURE, other])
     expected = prompt_of(tmp_path, [Message("user", [other, PICTURE, "Hi"])])
     assert prompt_of(tmp_path, [tagged]) == expected
+
+
+def test_long_texts_are_tokenized_in_turn_and_hold_up_no_short_one():
+    inside, entered, may_end = [], threading.Semaphore(0), threading.Event()
+
+    def encode(pieces):
+        if len(pieces[0]) > 5:
+            inside.append(pieces[0][0])
+            entered.release()
+            assert may_end.wait(60)
+        return [len(pieces[0])]
+
+    controls = ControlTokens(SimpleNamespace(controls={}, encode=encode))
+    with ThreadPoolExecutor(3) as threads:
+        longs = threads.map(controls.encode, [letter * 70_000 for letter in "abc"])
+        assert entered.acquire(timeout=60) and controls.encode("short") == [5]
+        assert not entered.acquire(timeout=0.2) and len(inside) == 1
+        may_end.set()
+        assert list(longs) == [[70_000]] * 3
