@@ -12,6 +12,7 @@ from pathlib import Path
 from chiasm.models.checkpoint import FOLDER_VARIABLE, Checkpoint
 from chiasm.observe import RESTARTS_VARIABLE
 from chiasm.options import CommonOptions, ComputeOptions, EncoderOptions, to_arguments
+from chiasm.runtime.gpu_claim import claims_environment
 from chiasm.runtime.process import spawn
 from chiasm.runtime.supervisor import HealthChecks, Supervised
 from chiasm.transport.probe import responds
@@ -67,7 +68,8 @@ class Children:
             own = dataclasses.replace(options, encoder_device=device)
             arguments = [*to_arguments(self._compute, own), f"--listen={address}"]
             title = "encoder" if len(devices) == 1 else f"encoder {number}"
-            self.add(f"encoder-{number}", title, checkpoint, arguments)
+            env = claims_environment(self.folder, [device])
+            self.add(f"encoder-{number}", title, checkpoint, arguments, env)
         return addresses
 
     def check(self, *, restart: bool = True) -> None:

@@ -29,6 +29,7 @@ from chiasm.options.serve import ServeOptions
 from chiasm.planning.placement import place_services
 from chiasm.runtime.base_model import open_base
 from chiasm.runtime.children import EXIT_S, Children
+from chiasm.runtime.gpu_claim import claims_environment
 from chiasm.runtime.status import Status
 from chiasm.runtime.supervisor import Supervised
 from chiasm.transport.addresses import listen
@@ -159,10 +160,11 @@ class Deployment:
         arguments = [*to_arguments(compute, s.llm, s.nodes), f"--listen={children.address(name)}"]
         if self.encoders:
             arguments.append(f"--encoder={','.join(self.encoders)}")
-        if set(encoder_devices) & set(ranks) - {"cpu"}:
+        if shared := set(encoder_devices) & set(ranks) - {"cpu"}:
             arguments.append("--wait-for-encoder")
         title = name.replace("llm", "LLM service").replace("-", " ")
-        self._entrance = children.add(name, title, checkpoint, arguments)
+        env = claims_environment(children.folder, shared)
+        self._entrance = children.add(name, title, checkpoint, arguments, env)
 
     def _start_gateway(self, checkpoint: Checkpoint, llms: list[str]) -> None:
         # Keys stay out of the arguments, which every user of the machine can read.

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from chiasm.core.errors import FatalError
+from chiasm.runtime.gpu_claim import GpuClaim
 from chiasm_encoder.runner import Launched, TileResult, TowerRunner
 
 _POLL_S = 0.0002
@@ -52,6 +53,7 @@ class Batcher:
         self._launched: deque[tuple[list[EncodeTask], Launched]] = deque()
         self._large: tuple[EncodeTask, Generator[None, None, TileResult]] | None = None
         self._busy = False
+        self._claim = GpuClaim()
         self._failure: Exception | None = None
 
     def submit(self, tasks: Sequence[EncodeTask]) -> None:
@@ -113,10 +115,12 @@ class Batcher:
     def _receive(self) -> None:
         """Takes in new tasks. It waits for some only if there is nothing else to do."""
         self._busy = bool(self._waiting or self._large or self._launched)
+        self._claim.set(self._busy)
         if not (self._waiting or self._large):
             with contextlib.suppress(queue.Empty):
                 self._waiting += self._queue.get(timeout=_POLL_S if self._launched else None)
         self._busy = True
+        self._claim.set(True)
         while not self._queue.empty():
             self._waiting += self._queue.get()
         self._waiting = [task for task in self._waiting if not task.result.done()]

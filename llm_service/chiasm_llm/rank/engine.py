@@ -1,5 +1,6 @@
 """The loops that ranks run: rank 0 schedules and samples, and the others follow its plans."""
 
+import time
 from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple, NoReturn
@@ -8,6 +9,7 @@ import msgspec
 from torch import Tensor
 
 from chiasm.core.generation import Token
+from chiasm.runtime.gpu_claim import GpuClaim
 from chiasm_llm.messages import Abort, Arrived, EncodersUp, Load, Notice, Predict, Report, Submit
 from chiasm_llm.rank.distributed.group import Group
 from chiasm_llm.rank.features import FeatureReader
@@ -23,6 +25,9 @@ from chiasm_llm.scheduling.step import Step
 # How often to look whether the device has finished a step, or a thread a grammar.
 _POLL_S = 0.0001
 _GRAMMAR_POLL_S = 0.001
+# The longest that answers wait for a tower on their GPU. With the step that follows, that is about
+# the gap between tokens that a chunk of prefill causes.
+_YIELD_S = 0.02
 
 
 class _Launched(NamedTuple):
@@ -55,6 +60,7 @@ class Engine:
         self._link = link
         self._mtp = mtp
         self._reported = Load()
+        self._tower = GpuClaim()
 
     def run(self, *, overlap: bool) -> NoReturn:
         """With `overlap`, forward N+1 is launched before token N is read: the GPU never waits."""
@@ -70,6 +76,11 @@ class Engine:
             if not self._link.busy:
                 self._listen(None)
                 continue
+            if step and step.chunks[-1].decoding and self._tower.is_set():
+                if launched:
+                    self._complete(*launched)
+                launched = None
+                self._yield_to_tower()
             forward = (step, *self._forward(step)) if step else None
             if launched:
                 self._complete(*launched)
@@ -88,6 +99,12 @@ class Engine:
             self._report([])
             step = step or self._scheduler.plan()
         return step
+
+    def _yield_to_tower(self) -> None:
+        """Before a step without prefill. A tower's work is part of a prompt, and goes first too."""
+        until = time.monotonic() + _YIELD_S
+        while self._tower.is_set() and time.monotonic() < until:
+            self._listen(_POLL_S)
 
     def _forward(self, step: Step) -> tuple[Tensor, PromptScores | None]:
         plan = self._runner.packer.pack(step)
