@@ -19,6 +19,8 @@ from chiasm_kernels.triton_ops.delta_net.common import (
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 
 _DECODE_WARPS = 4
+# Beside a prompt, the table is mostly padding. A program for each row would cost 20 µs a layer.
+_MIXED_STEP_ROWS = 32
 
 
 @triton.jit
@@ -81,19 +83,19 @@ def _log_token(entry, token, head, L: tl.constexpr):
     tl.store(entry + L.history + 1, token[4])
 
 
-@triton.jit(do_not_specialize=["first_record"])
-def _decode(
-    out, qkvz, gates, conv, rates, dt_bias, norm, matrices, histories, blocks, decodes, drafts,
+@triton.jit
+def _decode_row(
+    row, out, qkvz, gates, conv, rates, dt_bias, norm, matrices, histories, blocks, decodes, drafts,
     x_stride, gate_stride, block_words, first_record, eps, L: tl.constexpr,
     LOGS_PER_BLOCK: tl.constexpr, LOG: tl.constexpr, ENTRY: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A token is loaded while the one before it is computed: no load moves across a reduction."""
-    head, at = tl.program_id(0), 4 * tl.program_id(1)
+    head, at = tl.program_id(0), 4 * row
     first_row, known = tl.load(decodes + at), tl.load(decodes + at + 1)
     source, target = tl.load(decodes + at + 2), tl.load(decodes + at + 3)
     count, replayed = known + tl.load(drafts + at), tl.load(drafts + at + 1)
     log_table = tl.load(drafts + at + 2)
-    record, resumes = first_record + head, (known > 0) & (source >= 0)
+    record, resumes = first_record + head, source >= 0
     matrix, history = locate_record(matrices, histories, blocks, source, record, block_words, L)
     saved, inputs = locate_record(matrices, histories, blocks, target, record, block_words, L)
     block = tl.load(blocks + log_table + record // LOGS_PER_BLOCK, log_table >= 0, 0).to(tl.int64)
@@ -108,8 +110,6 @@ def _decode(
     gain = tl.load(norm + columns).to(tl.float32)
     rate, bias = tl.load(rates + head), tl.load(dt_bias + head)
     await_inputs(PDL)
-    if known == 0:
-        return
     x, gates = qkvz + first_row * x_stride, gates + first_row * gate_stride
     token = _load_token(x, gates, log, replayed > 0, known > 0, head, L)
     for step in range(replayed + count):
@@ -142,6 +142,24 @@ def _decode(
         token = following
 
 
+@triton.jit(do_not_specialize=["table_rows", "first_record"])
+def _decode(
+    out, qkvz, gates, conv, rates, dt_bias, norm, matrices, histories, blocks, decodes, drafts,
+    table_rows, x_stride, gate_stride, block_words, first_record, eps, L: tl.constexpr,
+    LOGS_PER_BLOCK: tl.constexpr, LOG: tl.constexpr, ENTRY: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Every so many rows of the table, up to its padding."""
+    row = tl.program_id(1)
+    while tl.load(decodes + 4 * row + 1, row < table_rows, 0) > 0:
+        _decode_row(
+            row, out, qkvz, gates, conv, rates, dt_bias, norm, matrices, histories, blocks, decodes,
+            drafts, x_stride, gate_stride, block_words, first_record, eps, L, LOGS_PER_BLOCK, LOG,
+            ENTRY, PDL,
+        )  # fmt: skip
+        row += tl.num_programs(1)
+    await_inputs(PDL)
+
+
 def decode(
     out: Tensor,
     qkvz: Tensor,
@@ -151,10 +169,11 @@ def decode(
     metadata: StateMetadata,
 ) -> None:
     entry = 2 * weights.key_size + weights.value_size + LOGGED_GATES
-    _decode[weights.value_heads, len(metadata.decodes)](
+    rows = len(metadata.decodes)
+    _decode[weights.value_heads, min(rows, _MIXED_STEP_ROWS) if len(metadata.chunks) else rows](
         out, qkvz, gates, weights.conv, weights.rates, weights.dt_bias, weights.norm,
         cache.matrices, cache.histories, metadata.blocks, metadata.decodes, metadata.drafts,
-        qkvz.stride(0), gates.stride(0), cache.matrices.stride(0), cache.first_record, weights.eps,
-        layout_of(weights, cache), *cache.logs.shape[1:], entry, num_warps=_DECODE_WARPS,
-        **pdl_arguments(qkvz.device),
+        rows, qkvz.stride(0), gates.stride(0), cache.matrices.stride(0), cache.first_record,
+        weights.eps, layout_of(weights, cache), *cache.logs.shape[1:], entry,
+        num_warps=_DECODE_WARPS, **pdl_arguments(qkvz.device),
     )  # fmt: skip

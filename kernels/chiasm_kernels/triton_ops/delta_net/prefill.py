@@ -20,35 +20,53 @@ from chiasm_kernels.triton_ops.delta_net.common import (
 )
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 
+# A program convolves this many tokens at a time. More take longer on an H200.
 _CONVOLVED_TOKENS = 16
 
 
 @triton.jit
-def _convolve_part(
-    mixed, x, stride, tokens, count, before, conv, state, head, PART: tl.constexpr, L: tl.constexpr
+def _convolve_tokens(
+    mixed, x, stride, first, count, before, taps, history, head, PART: tl.constexpr,
+    L: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
-    """`x` is the chunk's first token, after `before` others of its sequence in this step."""
+    """`history` is None if the tokens need no input from an earlier step."""
     channels, places = head_part(head, PART, L)
-    channels, places, real = channels[None, :], places[None, :], tokens < count
-    total = tl.zeros((tokens.shape[0], channels.shape[1]), tl.float32)
-    matrices, histories, blocks, source, first_record, block_words = state
-    history = locate_record(
-        matrices, histories, blocks, source, first_record + head, block_words, L
-    )[1]
+    tokens, channels = first + tl.arange(0, TOKENS)[:, None], channels[None, :]
+    total, real = tl.zeros((TOKENS, channels.shape[1]), tl.float32), tokens < count
     # The taps are summed in one order, wherever the prompt was cut.
     for tap in tl.static_range(L.width):
         rows = tokens + (tap + 1 - L.width)
         value = tl.load(x + rows * stride + channels, real & (rows + before >= 0), 0.0)
-        if tap < L.width - 1:
-            kept = history + (tokens + before + tap) * L.history + places
-            value += tl.load(kept, real & (rows + before < 0) & (source >= 0), 0.0)
-        total += value.to(tl.float32) * tl.load(conv + tap * L.channels + channels).to(tl.float32)
+        if history is not None and tap < L.width - 1:
+            kept = history + (tokens + before + tap) * L.history + places[None, :]
+            value += tl.load(kept, real & (rows + before < 0), 0.0)
+        total = tl.fma(value.to(tl.float32), taps[tap], total)
     total = silu(total)
     if PART < 2:
-        total *= tl.rsqrt(
-            (tl.sum(total * total, 1, keep_dims=True) + 1e-6) * (1 if PART else L.key_size)
-        )
+        squares = tl.sum(total * total, 1, keep_dims=True)
+        total *= tl.rsqrt((squares + 1e-6) * (1 if PART else L.key_size))
     tl.store(mixed + tokens * L.channels + channels, total)
+
+
+@triton.jit
+def _convolve_part(
+    mixed, x, stride, count, before, conv, state, head, PART: tl.constexpr, L: tl.constexpr,
+    TOKENS: tl.constexpr,
+):  # fmt: skip
+    """`x` is the chunk's first token, after `before` others of its sequence in this step."""
+    channels, taps = head_part(head, PART, L)[0][None, :], ()
+    for tap in tl.static_range(L.width):
+        taps += (tl.load(conv + tap * L.channels + channels).to(tl.float32),)  # type: ignore[assignment]
+    matrices, histories, blocks, source, first_record, block_words = state
+    start = 0
+    if source >= 0 and before < L.width - 1:
+        history = locate_record(
+            matrices, histories, blocks, source, first_record + head, block_words, L
+        )[1]
+        _convolve_tokens(mixed, x, stride, 0, count, before, taps, history, head, PART, L, TOKENS)
+        start = TOKENS
+    for first in range(start, L.chunk, TOKENS):
+        _convolve_tokens(mixed, x, stride, first, count, before, taps, None, head, PART, L, TOKENS)
 
 
 @triton.jit(do_not_specialize=["first_record"])
@@ -65,16 +83,15 @@ def _convolve(
         return
     state = matrices, histories, blocks, source, first_record, block_words
     own, x = mixed + tl.program_id(1) * (L.chunk * L.channels), qkvz + row * x_stride
-    tokens = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)[:, None]
     # A key head's earlier inputs come from the record of its first value head.
     sharer = group % L.key_heads * (L.heads // L.key_heads)
     if group < L.key_heads:
-        _convolve_part(own, x, x_stride, tokens, count, before, conv, state, sharer, 0, L)
+        _convolve_part(own, x, x_stride, count, before, conv, state, sharer, 0, L, TOKENS)
     elif group < 2 * L.key_heads:
-        _convolve_part(own, x, x_stride, tokens, count, before, conv, state, sharer, 1, L)
+        _convolve_part(own, x, x_stride, count, before, conv, state, sharer, 1, L, TOKENS)
     else:
         head = group - 2 * L.key_heads
-        _convolve_part(own, x, x_stride, tokens, count, before, conv, state, head, 2, L)
+        _convolve_part(own, x, x_stride, count, before, conv, state, head, 2, L, TOKENS)
 
 
 @triton.jit
@@ -205,8 +222,11 @@ def _scan(
 def _normalize(out, qkvz, norm, chunks, x_stride, eps, L: tl.constexpr, PDL: tl.constexpr):
     await_inputs(PDL)
     head, entry = tl.program_id(0), chunks + 4 * tl.program_id(1)
+    row, count = tl.load(entry).to(tl.int64), tl.load(entry + 1)
+    if count == 0:
+        return
     tokens, columns = tl.arange(0, L.chunk)[:, None], tl.arange(0, L.value_size)[None, :]
-    rows, inside = tl.load(entry).to(tl.int64) + tokens, tokens < tl.load(entry + 1)
+    rows, inside = row + tokens, tokens < count
     at = out + (rows * L.heads + head) * L.value_size + columns
     x = tl.load(at, inside, 0.0).to(tl.float32)
     z = tl.load(qkvz + rows * x_stride + L.channels + head * L.value_size + columns, inside, 0.0)
@@ -234,9 +254,9 @@ def prefill(
     solves, scores = qkvz.new_empty(2, chunks, heads, CHUNK_TOKENS, CHUNK_TOKENS)
     solved = solves, scores, qkvz.new_empty(chunks, heads, 2, CHUNK_TOKENS, dtype=torch.float32)
     columns, warps, stages = _prefill_config(qkvz, weights.value_size)
-    _convolve[2 * weights.key_heads + heads, chunks, CHUNK_TOKENS // _CONVOLVED_TOKENS](
+    _convolve[2 * weights.key_heads + heads, chunks](
         mixed, qkvz, weights.conv, *state, metadata.chunks, x_stride, *place, layout,
-        _CONVOLVED_TOKENS, **launch,
+        _CONVOLVED_TOKENS, num_stages=1, **launch,
     )  # fmt: skip
     _solve[heads, chunks](
         *solved, mixed, gates, weights.rates, weights.dt_bias, metadata.chunks, gates.stride(0),
