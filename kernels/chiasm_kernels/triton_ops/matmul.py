@@ -28,20 +28,23 @@ class Routes(NamedTuple):
 
 
 @triton.jit
-def _load_depth(starts, columns, IN: tl.constexpr, DEPTH: tl.constexpr):
-    if IN % DEPTH == 0:
-        return tl.load(starts + columns)
-    return tl.load(starts + columns, columns < IN, 0.0)
+def _load_depth(starts, columns, real, IN: tl.constexpr, DEPTH: tl.constexpr):
+    """`real` masks a block's padding, which would have all programs queue for one row in L2."""
+    if IN % DEPTH != 0:
+        real = columns < IN if real is None else real & (columns < IN)
+    return tl.load(starts + columns) if real is None else tl.load(starts + columns, real, 0.0)
 
 
 @triton.jit
-def _int4_step(total, inputs, words, groups, start, IN: tl.constexpr, GROUP_SIZE: tl.constexpr):
+def _int4_step(
+    total, inputs, real, words, groups, start, IN: tl.constexpr, GROUP_SIZE: tl.constexpr
+):
     """128 inputs, as `Int4Weight` lays them out: each nibble of 16 words makes one product."""
     levels = tl.load(words + start // 8 + tl.arange(0, 16)[None, :])
     for n in tl.static_range(8):
         if 16 * n % GROUP_SIZE == 0:
             group = tl.load(groups + (start + 16 * n) // GROUP_SIZE)
-        x = _load_depth(inputs, start + 16 * n + tl.arange(0, 16)[:, None], IN, 128)
+        x = _load_depth(inputs, start + 16 * n + tl.arange(0, 16)[:, None], real, IN, 128)
         weight = ((levels >> 4 * n & 15) - (group & 15)) * (group & -16).to(
             tl.float32, bitcast=True
         )
@@ -92,10 +95,12 @@ def _matmul(
     for start in tl.range(0, IN, DEPTH, num_stages=STAGES):
         if INT4:
             words, groups = weights + rows * (PADDED_IN // 8), scales + rows * GROUPS
-            total = _int4_step(total, inputs, words, groups, start, IN, PADDED_IN // GROUPS)
+            total = _int4_step(
+                total, inputs, real[None, :], words, groups, start, IN, PADDED_IN // GROUPS
+            )
         else:
-            values = _load_depth(inputs, start + depths[:, None], IN, DEPTH)
-            weight = _load_depth(weights + rows * IN, start + depths[None, :], IN, DEPTH)
+            values = _load_depth(inputs, start + depths[:, None], real[None, :], IN, DEPTH)
+            weight = _load_depth(weights + rows * IN, start + depths[None, :], None, IN, DEPTH)
             weight = widen(weight, values.dtype)
             if GROUPS > 1 or x_scales is not None:
                 group = start // DEPTH if GROUPS > 1 else 0
@@ -172,15 +177,18 @@ def _config(
     """A block's weight rows, tokens and inputs; then its warps and pipeline stages."""
     if x.itemsize > 2 or not gpus.has_tensor_cores(x.device):
         return 32, 16, 32 if isinstance(weight, Tensor) else GROUP, 4, 1
-    tokens = min(max(triton.next_power_of_2(-(-results // experts)), 16), 128)
     is_plain, shared_bytes = isinstance(weight, Tensor), gpus.shared_bytes(x.device)
-    rows = 256 if is_plain and tokens >= 64 and shared_bytes >= 160 << 10 else 128
+    # With room for twice an expert's mean share of the tokens, its weights are seldom read twice.
+    room = -(-results // experts) * (2 if is_plain and experts > 1 else 1)
+    tokens = min(max(triton.next_power_of_2(room), 16), 128)
+    rows = 256 if is_plain and experts == 1 and tokens >= 64 and shared_bytes >= 160 << 10 else 128
     # A product that memory bounds needs enough programs to keep every multiprocessor loading.
     blocks = max(min(results, experts), triton.cdiv(results, tokens))
     waves = blocks * weight.shape[-2] / gpus.multiprocessors(x.device)
     while rows > (64 if invariant else 32) and waves / rows < (2 if rows > 64 else 0.9):
         rows //= 2
-    depth = 64 if is_plain and tokens >= 64 else GROUP
+    depth = 64 if is_plain and tokens >= (64 if experts == 1 else 32) else GROUP
     stage_bytes = depth * (tokens * x.itemsize + rows * (2 if is_plain else 1))
-    stages = max(1, min(6 if rows <= 64 else 3, shared_bytes * 3 // 4 // stage_bytes))
+    stages = 6 if rows <= 64 else 4 if depth == 64 and rows * tokens <= 8192 else 3
+    stages = max(1, min(stages, shared_bytes * 3 // 4 // stage_bytes))
     return rows, tokens, depth, 8 if rows * tokens > 8192 else 4, stages
