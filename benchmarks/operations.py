@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.timing import graph_ms, replay_ms
-from chiasm_kernels import BLOCK_TOKENS, plan_varlen, reference, triton_ops
-from chiasm_kernels.attention_metadata import decode_wave, plan_attention
+from chiasm_encoder.tower.tables import TableLayout
+from chiasm_kernels import BLOCK_TOKENS, reference, triton_ops
+from chiasm_kernels.attention_metadata import decode_wave, plan_attention, varlen_wave
 from chiasm_kernels.recurrent import Decoding, DeltaNetWeights, StateCache, plan_states
 
 HIDDEN, MLP, HEADS, KV_HEADS, SIZE, VOCAB, PROMPT = 3584, 18944, 28, 4, 128, 151674, 2358
@@ -53,8 +54,8 @@ def silu_mul():
     return Case("silu_mul", (x,), lambda: F.silu(x[:, :MLP]) * x[:, MLP:], 3 * x.numel())
 
 
-def product(operation, outputs, inputs):
-    x, weight = normal(1, inputs), normal(outputs, inputs)
+def product(operation, outputs, inputs, tokens=1):
+    x, weight = normal(tokens, inputs), normal(outputs, inputs)
     return Case(operation, (x, weight), lambda: F.linear(x, weight), weight.nbytes)
 
 
@@ -137,7 +138,9 @@ def tower_attention():
 
 def native_tower_attention(patches):
     qkv = normal(patches, 3, 16, 72).unbind(1)
-    table = torch.tensor(plan_varlen([patches]), dtype=torch.int32, device=DEVICE).view(-1, 4)
+    layout, rows = TableLayout(4, 0, patches, varlen_wave(DEVICE, 16)), patches // 4
+    [chunk] = layout.read(torch.from_numpy(layout.write([(1, rows)], rows)).to(DEVICE), rows)
+    table = chunk.tile_blocks
 
     def builtin():
         return reference.tile_attention(*(x[None] for x in qkv))
@@ -180,9 +183,11 @@ CASES = {
     f"silu_mul, {PROMPT} tokens": silu_mul,
     f"rope_and_store, {PROMPT} tokens": rope,
     "gated_linear, 1 token": lambda: product("gated_linear", 2 * MLP, HIDDEN),
+    "gated_linear, 32 tokens": lambda: gated_batch(32),
     "gated_linear, 128 tokens": lambda: gated_batch(128),
     "gated_linear, 2048 tokens": lambda: gated_batch(2048),
     "linear (down), 1 token": lambda: product("linear", HIDDEN, MLP),
+    "linear (down), 32 tokens": lambda: product("linear", HIDDEN, MLP, 32),
     "logits, 1 token": lambda: product("logits", VOCAB, HIDDEN),
     "decode_attention, 128 × 680": lambda: attention(128, 679, 1),
     "decode_attention, 64 × 2400": lambda: attention(64, 2399, 1),

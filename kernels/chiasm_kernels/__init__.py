@@ -7,7 +7,6 @@ for `cpu_ops`.
 from chiasm_kernels.attention_metadata import (
     BLOCK_TOKENS,
     AttentionMetadata,
-    most_varlen_tiles,
     plan_varlen,
 )
 from chiasm_kernels.linear import Linear, make_linear
@@ -24,7 +23,6 @@ __all__ = [
     "Lora",
     "Probes",
     "make_linear",
-    "most_varlen_tiles",
     "plan_varlen",
     "select_kernels",
 ]

@@ -15,9 +15,10 @@ import torch
 from chiasm_kernels import gpus
 
 BLOCK_TOKENS = 64
-# The queries of one program: in prefill, and in the vision tower.
+# The queries of one program in prefill.
 QUERY_BLOCK_TOKENS = 64
-VARLEN_BLOCK_TOKENS = 128
+# The most queries in a row of the vision tower's table, and those of one of its warpgroups.
+VARLEN_BLOCK_TOKENS, VARLEN_GROUP_TOKENS = 192, 64
 MAX_SPLITS = 64
 # A run is up to this many consecutive decoding tokens of a sequence. They read its keys together.
 RUN_TOKENS = 8
@@ -154,7 +155,7 @@ def _split_blocks(lengths: list[int], wave: int) -> int:
 def plan_varlen(lengths: Iterable[int]) -> list[int]:
     """The flat table of `varlen_attention`, for consecutive segments that attend to themselves.
 
-    A row is (first query, queries, first key, end of the keys).
+    A row is (first query, queries, first key, end of the keys). Rows of zeros may follow the last.
     """
     table: list[int] = []
     start = 0
@@ -166,5 +167,6 @@ def plan_varlen(lengths: Iterable[int]) -> list[int]:
     return table
 
 
-def most_varlen_tiles(tokens: int, segments: int) -> int:
-    return tokens // VARLEN_BLOCK_TOKENS + segments
+def varlen_wave(device: torch.device, heads: int) -> float | None:
+    """How many rows of that table Hopper's kernel runs at once. None on other devices."""
+    return gpus.multiprocessors(device) / heads if gpus.is_hopper(device) else None

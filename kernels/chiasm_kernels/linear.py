@@ -19,7 +19,7 @@ Linear = Callable[[Tensor], Tensor]
 Experts = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
 
 # Between them, these batches reach each way in which a kernel multiplies.
-_PROBE_TOKENS = (1, 16, 32, 64, 100, 520)
+_PROBE_TOKENS = (1, 5, 16, 32, 64, 100, 520)
 # A single token's product is bound by reading the weights, so its input is never rounded to FP8.
 _ONE_TOKEN, _MANY_TOKENS = _PROBE_TOKENS[:1], _PROBE_TOKENS[1:]
 _MOST_FINELY_SCALED_TOKENS = 256
@@ -86,7 +86,7 @@ def make_gated_mlp(kernels: Kernels, gate_up: Weight, down: Weight) -> Linear:
 
 def make_head(kernels: Kernels, weight: Tensor) -> Linear:
     """A layer with an fp32 result: the output head, or a router. `weight` stays readable."""
-    return _bind(kernels, "logits", weight, (1, 16))
+    return _bind(kernels, "logits", weight, _PROBE_TOKENS[:-1])
 
 
 def make_experts(kernels: Kernels, weights: ExpertWeights, hidden: int, *, shared: bool) -> Experts:

@@ -88,7 +88,8 @@ def test_a_large_tile_is_unharmed_by_the_batches_between_its_steps(qwen):
 def test_the_table_has_one_shape_for_a_bucket_and_covers_each_query_once():
     rng = random.Random(0)
     for _ in range(300):
-        layout = TableLayout(4, rng.choice([0, 1, 3, 4]), rng.choice([17, 64, 4096]))
+        wave = rng.choice([None, 0.75, 2.5, 132 / 16, 66])
+        layout = TableLayout(4, rng.choice([0, 1, 3, 4]), rng.choice([17, 64, 4096]), wave)
         most = rng.choice([1, 5, 12])
         count = rng.choice([1, 3, MAX_TILES_IN_BATCH])
         grids = [(rng.randint(1, most), rng.randint(1, 12)) for _ in range(count)]
@@ -106,6 +107,17 @@ def test_the_table_has_one_shape_for_a_bucket_and_covers_each_query_once():
                     assert not size or start <= first < first + size <= stop
                     queries += range(first, first + size)
             assert queries == list(range(4 * used))
+
+
+@pytest.mark.parametrize(
+    "squares, sizes",
+    [(1400, [192] * 24 + [128] * 7 + [96]), (1584, [192] * 33), (100, [64] * 6 + [16])],
+)
+def test_the_last_wave_of_attention_has_the_smallest_blocks_that_fit_it(squares, sizes):
+    layout = TableLayout(4, 0, 4096, wave=132 / 16)
+    [chunk] = layout.read(torch.from_numpy(layout.write([(1, squares)], squares)), squares)
+    counts = chunk.tile_blocks[:, 1].tolist()
+    assert counts == sizes + [0] * (len(counts) - len(sizes))
 
 
 def test_one_pictures_nan_stays_out_of_its_neighbours(qwen, monkeypatch):

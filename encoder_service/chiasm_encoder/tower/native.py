@@ -12,6 +12,7 @@ from chiasm.planning.encoder_memory import BATCH_ROWS, CHUNK_ROWS
 from chiasm_encoder.tower.base import Encoded, Steps, VisionTower, peaks_of
 from chiasm_encoder.tower.layers import Residual, TowerLayer, TowerReader
 from chiasm_encoder.tower.tables import ChunkTables, TableLayout
+from chiasm_kernels.attention_metadata import varlen_wave
 
 # A step of this many feature rows against the largest tile takes a small CPU a few seconds, which
 # is well within --stall-timeout.
@@ -45,7 +46,8 @@ class NativeTower(VisionTower):
         super().__init__(read, columns)
         spec = self.spec
         chunk_rows = CHUNK_ROWS if self.device.type == "cuda" else _CPU_CHUNK_ROWS
-        self.layout = TableLayout(spec.merge**2, spec.window_side, chunk_rows)
+        wave = varlen_wave(self.device, spec.heads)
+        self.layout = TableLayout(spec.merge**2, spec.window_side, chunk_rows, wave)
         self._positions = read.tensor("positions").float() if spec.positions else None
         self._final_norm = read.norm("final_norm")
         self._projector = read.projector("projector", spec.norm_eps)

@@ -34,12 +34,12 @@ def forms(name: str) -> list[Operation]:
     kernel: Operation = getattr(triton_ops, name)
     if name in ("add_lora", "decode_attention", "experts"):
         return [partial(kernel, invariant=True)]
-    in_order = partial(matmul, invariant=True)
+    unsplit, in_order = partial(kernel, invariant=True), partial(matmul, invariant=True)
     products: dict[str, list[Operation]] = {
-        "linear": [kernel, in_order],
-        "gated_linear": [kernel, partial(in_order, gated=True)],
-        "logits": [kernel, partial(in_order, dtype=torch.float32)],
-        "w8a8_linear": [kernel, partial(kernel, invariant=True)],
+        "linear": [unsplit, in_order],
+        "gated_linear": [unsplit, partial(in_order, gated=True)],
+        "logits": [unsplit, partial(in_order, dtype=torch.float32)],
+        "w8a8_linear": [kernel, unsplit],
         "quantized_linear": [in_order],
     }
     return [Product(form, _SIZES) for form in products[name]] if name in products else [kernel]

@@ -9,6 +9,7 @@ from torch import Tensor
 from chiasm_kernels import gpus
 from chiasm_kernels.quantized import FP8_MAX, GROUP, Fp8Weight
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
+from chiasm_kernels.triton_ops.hopper.skinny import is_skinny, skinny_linear
 from chiasm_kernels.triton_ops.matmul import matmul
 from chiasm_kernels.triton_ops.pointwise import silu_mul
 
@@ -86,6 +87,10 @@ def _grouped_linear(
         return matmul(
             rounded, weight, bias, gated=gated, x_scales=scales, dtype=x.dtype, invariant=invariant
         )
+    if is_skinny(rounded[:tokens], weight.values):
+        both = scales, weight.scales.T
+        out = skinny_linear(rounded[:tokens], weight.values, bias, scales=both, dtype=x.dtype)
+        return silu_mul(out) if gated else out
     by_group = F.ScalingType.BlockWise1x128
     out = F.scaled_mm(
         rounded, weight.values.T, scales.T, by_group, weight.scales, by_group, output_dtype=x.dtype

@@ -10,6 +10,7 @@ from chiasm_kernels import reference
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
 from chiasm_kernels.triton_ops.fp8_bytes import widen
 from chiasm_kernels.triton_ops.gated import can_fuse, fused_gated_linear
+from chiasm_kernels.triton_ops.hopper.skinny import is_skinny, skinny_linear
 from chiasm_kernels.triton_ops.pointwise import silu_mul
 
 
@@ -87,8 +88,14 @@ def _block_sizes(size_in: int, itemsize: int) -> tuple[int, int, int]:
     return 2, block, 8 if block > 1024 else 4
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return matvec(x, weight, bias=bias) if len(x) == 1 else F.linear(x, weight, bias)
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, invariant: bool = False
+) -> Tensor:
+    if len(x) == 1:
+        return matvec(x, weight, bias=bias)
+    if is_skinny(x, weight):
+        return skinny_linear(x, weight, bias, invariant=invariant)
+    return F.linear(x, weight, bias)
 
 
 def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
@@ -102,17 +109,23 @@ def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation:
     return reference.activated_linear(x, weight, bias, activation)
 
 
-def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def gated_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, invariant: bool = False
+) -> Tensor:
     if len(x) == 1:
         return matvec(x, weight, bias=bias, gated=True)
+    if bias is None and is_skinny(x, weight) and len(weight) % 16 == 0:
+        return skinny_linear(x, weight, gated=True, invariant=invariant)
     if bias is None and can_fuse(x, weight):
         return fused_gated_linear(x, weight)
     return silu_mul(F.linear(x, weight, bias))
 
 
-def logits(x: Tensor, weight: Tensor) -> Tensor:
+def logits(x: Tensor, weight: Tensor, *, invariant: bool = False) -> Tensor:
     if len(x) == 1:
         return matvec(x, weight, dtype=torch.float32)
+    if is_skinny(x, weight):
+        return skinny_linear(x, weight, dtype=torch.float32, invariant=invariant)
     if not x.is_cuda or x.dtype == torch.float32:
         return F.linear(x, weight).float()
     # cuBLAS takes twice as long over a vocabulary that is not a multiple of 8, or unaligned rows.

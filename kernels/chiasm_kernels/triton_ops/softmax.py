@@ -15,6 +15,9 @@ from torch import Tensor
 
 from chiasm_kernels import gpus
 
+# Of a row's weights under a kept peak. It leaves room for values of up to 2^47.
+MOST_MASS = tl.constexpr(2.0**80)
+
 
 def softmax_scale(head_size: int) -> float:
     return math.log2(math.e) / math.sqrt(head_size)
@@ -38,5 +41,5 @@ def weigh(scores, scale, mass, peak, FOLLOW: tl.constexpr):
 
 @triton.jit
 def outgrown(mass):
-    """Whether a kept peak was too low. The limit leaves room for values of up to 2^47."""
-    return tl.max(mass) > 2.0**80
+    """Whether a kept peak was too low."""
+    return tl.max(mass) > MOST_MASS

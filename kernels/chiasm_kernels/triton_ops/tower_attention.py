@@ -8,6 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from chiasm_kernels import gpus, reference
 from chiasm_kernels.attention_metadata import VARLEN_BLOCK_TOKENS
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
+from chiasm_kernels.triton_ops.hopper.varlen import takes_heads, varlen_in_turns
 from chiasm_kernels.triton_ops.softmax import may_keep_peak, outgrown, softmax_scale, weigh
 
 _QUERIES = _KEYS = 64
@@ -81,23 +82,9 @@ def _load_rows(start, first: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constex
 
 
 @triton.jit
-def _load_keys(
-    source, stride, first, inside, PART: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, KEYS: tl.constexpr,
-):  # fmt: skip
-    """A block's MAIN channels (part 0), or the REST. `source` is a pointer and its descriptors."""
-    WIDTH: tl.constexpr = REST if PART else MAIN
-    if inside is None and source[1] is not None:
-        return source[1 + PART].load([first, tl.program_id(1), PART * MAIN]).reshape(KEYS, WIDTH)
-    rows = source[0] + tl.program_id(1) * SIZE + (first + tl.arange(0, KEYS))[:, None] * stride
-    return _load_rows(rows, PART * MAIN, WIDTH, SIZE, inside)
-
-
-@triton.jit
 def _fold_keys(
     sums, queries, keys, values, stride, start, stop, scale, SIZE: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
-    FOLLOW: tl.constexpr,
 ):  # fmt: skip
     """Adds keys start..stop to the running softmax. None past `stop` is read: it is another's."""
     total, total_rest, mass, peak = sums
@@ -105,20 +92,20 @@ def _fold_keys(
     # A loop even where it turns once at most. Under an `if`, the operands would reuse one address
     # in shared memory, and ptxas 12.8 would then give a product a stale descriptor.
     for first in range(start, stop, KEYS):
-        real = first + tl.arange(0, KEYS) < stop
-        inside = real[:, None] if MASKED else None
-        k = _load_keys(keys, stride, first, inside, 0, SIZE, MAIN, REST, KEYS)
+        rows = first + tl.arange(0, KEYS)
+        at, inside = rows[:, None] * stride, (rows < stop)[:, None] if MASKED else None
+        k = _load_rows(keys + at, 0, MAIN, SIZE, inside)
         scores = tl.dot(q, k.T, input_precision="ieee")
         if REST > 0:
-            k_rest = _load_keys(keys, stride, first, inside, 1, SIZE, MAIN, REST, KEYS)
+            k_rest = _load_rows(keys + at, MAIN, REST, SIZE, inside)
             scores = tl.dot(q_rest, k_rest.T, scores, input_precision="ieee")
         if MASKED:
-            scores = tl.where(real[None, :], scores, -float("inf"))
-        weights, fade, mass, peak = weigh(scores, scale, mass, peak, FOLLOW)
-        v = _load_keys(values, stride, first, inside, 0, SIZE, MAIN, REST, KEYS)
+            scores = tl.where((rows < stop)[None, :], scores, -float("inf"))
+        weights, fade, mass, peak = weigh(scores, scale, mass, peak, True)
+        v = _load_rows(values + at, 0, MAIN, SIZE, inside)
         total = tl.dot(weights.to(q.dtype), v, total * fade, input_precision="ieee")
         if REST > 0:
-            v_rest = _load_keys(values, stride, first, inside, 1, SIZE, MAIN, REST, KEYS)
+            v_rest = _load_rows(values + at, MAIN, REST, SIZE, inside)
             total_rest = tl.dot(
                 weights.to(q.dtype), v_rest, total_rest * fade, input_precision="ieee"
             )
@@ -127,10 +114,9 @@ def _fold_keys(
 
 @triton.jit
 def _varlen(
-    out, queries, keys, key_mains, key_rests, values, value_mains, value_rests, table, stride,
-    scale,
+    out, queries, keys, values, table, stride, scale,
     HEADS: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, KEEP_PEAK: tl.constexpr, PDL: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Heads of 72 or 80 are multiplied as 64 + 16 channels, which wastes less than 128."""
     await_inputs(PDL)
@@ -151,18 +137,11 @@ def _varlen(
     # The last block, whole or not, goes first.
     last = start + (stop - start - 1) // KEYS * KEYS
     sums = total, total_rest, mass, peak
-    inputs = (q, q_rest), (keys, key_mains, key_rests), (values, value_mains, value_rests)
-    sums = _fold_keys(sums, *inputs, stride, last, stop, scale, SIZE, MAIN, REST, KEYS, True, True)
+    inputs = (q, q_rest), keys + column, values + column, stride
+    sums = _fold_keys(sums, *inputs, last, stop, scale, SIZE, MAIN, REST, KEYS, True)
     total, total_rest, mass, peak = _fold_keys(
-        sums, *inputs, stride, start, last, scale, SIZE, MAIN, REST, KEYS, False, not KEEP_PEAK
+        sums, *inputs, start, last, scale, SIZE, MAIN, REST, KEYS, False
     )
-    if KEEP_PEAK:
-        again = outgrown(mass)
-        total, total_rest = tl.where(again, 0.0, total), tl.where(again, 0.0, total_rest)
-        total, total_rest, mass, peak = _fold_keys(
-            (total, total_rest, tl.where(again, 0.0, mass), peak), *inputs, stride, start,
-            tl.where(again, stop, start), scale, SIZE, MAIN, REST, KEYS, True, True,
-        )  # fmt: skip
     target, channels = out + rows * (HEADS * SIZE) + column, tl.arange(0, MAIN)[None, :]
     tl.store(target + channels, total / mass[:, None], inside & (channels < SIZE))
     if REST > 0:
@@ -173,31 +152,16 @@ def _varlen(
 def varlen_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
     (tokens, heads, size), stride = q.shape, q.stride(0)
     assert q.stride() == k.stride() == v.stride() and len(k) * stride < 1 << 31
+    out = q.new_zeros(tokens, heads * size)
+    if takes_heads(q):
+        varlen_in_turns(out, q, k, v, table)
+        return out
     main = max(16, 1 << size.bit_length() - 1)
     rest = max(16, triton.next_power_of_2(size - main)) if size > main else 0
-    out = q.new_zeros(tokens, heads * size)
-    queries, keys, warps, stages, registers = _varlen_config(q)
-    # Hopper's TMA loads whole blocks, and fills the channels past a head's end with zeros.
-    has_tma = gpus.is_hopper(q.device) and q.itemsize == 2 and size % 8 == 0
-    key_blocks, value_blocks = (
-        [
-            TensorDescriptor.from_tensor(x, [keys, 1, n]) if n and has_tma else None
-            for n in (main, rest)
-        ]
-        for x in (k, v)
-    )
-    _varlen[len(table), heads, VARLEN_BLOCK_TOKENS // queries](
-        out, q, k, *key_blocks, v, *value_blocks, table, stride, softmax_scale(size), heads, size,
-        main, rest, queries, keys, may_keep_peak(q), num_warps=warps, num_stages=stages,
-        maxnreg=registers, **pdl_arguments(q.device),
+    has_products = q.itemsize == 2 and gpus.has_tensor_cores(q.device)
+    queries, keys, stages = (128, 64, 3) if has_products else (16, 16, 1)
+    _varlen[len(table), heads, triton.cdiv(VARLEN_BLOCK_TOKENS, queries)](
+        out, q, k, v, table, stride, softmax_scale(size), heads, size, main, rest, queries, keys,
+        num_stages=stages, **pdl_arguments(q.device),
     )  # fmt: skip
     return out
-
-
-def _varlen_config(q: Tensor) -> tuple[int, int, int, int, int | None]:
-    """Queries and keys in a block, warps, pipeline stages, and a cap on registers."""
-    if q.itemsize > 2 or not gpus.has_tensor_cores(q.device):
-        return 16, 16, 4, 1, None
-    if gpus.is_hopper(q.device) and may_keep_peak(q) and q.shape[2] <= 80:
-        return 128, 64, 8, 3, 128  # the cap lets two programs share a multiprocessor
-    return 128, 64, 4, 3, None
