@@ -17,11 +17,8 @@ _LEASE_S = 0.25
 
 def claims_environment(folder: Path, devices: Iterable[str]) -> dict[str, str]:
     """The variables for a service that may share these devices."""
-    paths = [folder / f"{device}.claim" for device in sorted(set(devices) - {"cpu"})]
-    for path in paths:
-        with open(path, "ab") as file:  # never shorter, since a service may have mapped it
-            file.truncate(8)
-    return {_VARIABLE: "\n".join(map(str, paths))}
+    gpus = sorted(set(devices) - {"cpu"})
+    return {_VARIABLE: "\n".join(f"{folder}/{device}.claim" for device in gpus)}
 
 
 class GpuClaim:
@@ -39,5 +36,6 @@ class GpuClaim:
 
 
 def _mapped(path: str) -> "memoryview[float]":
-    with open(path, "r+b") as file:
+    with open(path, "a+b") as file:  # whichever service starts first creates it
+        file.truncate(8)
         return memoryview(mmap.mmap(file.fileno(), 0)).cast("d")

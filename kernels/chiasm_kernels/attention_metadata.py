@@ -9,6 +9,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 import torch
 
@@ -167,6 +168,6 @@ def plan_varlen(lengths: Iterable[int]) -> list[int]:
     return table
 
 
-def varlen_wave(device: torch.device, heads: int) -> float | None:
+def varlen_wave(device: torch.device, heads: int) -> Fraction | None:
     """How many rows of that table Hopper's kernel runs at once. None on other devices."""
-    return gpus.multiprocessors(device) / heads if gpus.is_hopper(device) else None
+    return Fraction(gpus.multiprocessors(device), heads) if gpus.is_hopper(device) else None

@@ -92,7 +92,7 @@ def make_head(kernels: Kernels, weight: Tensor) -> Linear:
 def make_experts(kernels: Kernels, weights: ExpertWeights, hidden: int, *, shared: bool) -> Experts:
     def probe(operation: Operation, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         # The kernel's blocks follow the tokens that each expert gets.
-        batches = (1, *(n * weights.held // weights.per_token + 1 for n in (4, 16, 32, 64)))
+        batches = (1, *(n * weights.held // weights.per_token + 1 for n in (4, 8, 16, 32, 64)))
         return Probes(device, dtype, hidden).run_experts(operation, weights, batches, shared=shared)
 
     variant = tuple(
@@ -105,7 +105,7 @@ def make_experts(kernels: Kernels, weights: ExpertWeights, hidden: int, *, share
 def _w8a8(kernels: Kernels, weight: Weight, **settings: Any) -> Linear:
     """A small batch gets a scale for each GROUP of its inputs, even if the weights have none.
 
-    cuBLAS's kernel for that is up to 1.8 times as fast there on an H200.
+    The kernels for that are up to 1.8 times as fast there on an H200.
     """
     assert isinstance(weight, Fp8Weight)
     whole = _bind(kernels, "w8a8_linear", weight, _MANY_TOKENS, **settings)

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import random
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -88,7 +89,7 @@ def test_a_large_tile_is_unharmed_by_the_batches_between_its_steps(qwen):
 def test_the_table_has_one_shape_for_a_bucket_and_covers_each_query_once():
     rng = random.Random(0)
     for _ in range(300):
-        wave = rng.choice([None, 0.75, 2.5, 132 / 16, 66])
+        wave = rng.choice([None, *(Fraction(n, 12) for n in (9, 26, 99, 792))])
         layout = TableLayout(4, rng.choice([0, 1, 3, 4]), rng.choice([17, 64, 4096]), wave)
         most = rng.choice([1, 5, 12])
         count = rng.choice([1, 3, MAX_TILES_IN_BATCH])
@@ -110,11 +111,16 @@ def test_the_table_has_one_shape_for_a_bucket_and_covers_each_query_once():
 
 
 @pytest.mark.parametrize(
-    "squares, sizes",
-    [(1400, [192] * 24 + [128] * 7 + [96]), (1584, [192] * 33), (100, [64] * 6 + [16])],
+    "squares, wave, sizes",
+    [
+        (1400, Fraction(132, 16), [192] * 24 + [128] * 7 + [96]),
+        (1584, Fraction(132, 16), [192] * 33),
+        (100, Fraction(132, 16), [64] * 6 + [16]),
+        (3120, Fraction(26, 12), [192] * 65),
+    ],
 )
-def test_the_last_wave_of_attention_has_the_smallest_blocks_that_fit_it(squares, sizes):
-    layout = TableLayout(4, 0, 4096, wave=132 / 16)
+def test_the_last_wave_of_attention_has_the_smallest_blocks_that_fit_it(squares, wave, sizes):
+    layout = TableLayout(4, 0, 4096, wave)
     [chunk] = layout.read(torch.from_numpy(layout.write([(1, squares)], squares)), squares)
     counts = chunk.tile_blocks[:, 1].tolist()
     assert counts == sizes + [0] * (len(counts) - len(sizes))

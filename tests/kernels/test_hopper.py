@@ -47,7 +47,7 @@ def normal(*shape, dtype=torch.bfloat16, scale=1.0):
 def test_they_compile_and_fit_registers_and_shared_memory():
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     kernels = json.loads(subprocess.check_output([sys.executable, "-c", COMPILE], env=env))
-    assert [name for name, *_ in kernels] == ["_skinny"] * 3 + ["_varlen_in_turns"] * 2
+    assert [name for name, *_ in kernels] == ["_skinny"] * 3 + ["_hopper_varlen"] * 2
     # Attention spills some addresses before its loop. A block of scores would take 256 bytes.
     for name, _, spilled_bytes, shared_bytes in kernels:
         assert spilled_bytes < 256 and shared_bytes <= SHARED_KIB[90] << 10, name

@@ -11,6 +11,7 @@ Its shape depends only on the batch's padded size, so that a CUDA graph can read
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +49,7 @@ class TableLayout:
     window_side: int
     chunk_rows: int
     # The query blocks that the device attends to at once, if it says.
-    wave: float | None = None
+    wave: Fraction | None = None
 
     def write(self, grids: Sequence[tuple[int, int]], rows: int) -> npt.NDArray[np.int32]:
         """For tiles of these (height, width), followed by padding up to `rows`."""

@@ -1,8 +1,9 @@
 """The invariant forms for a GPU.
 
 Tensor cores add up a product's terms in order, whatever the size of their blocks, unless the terms
-are split among programs. So a product is first tried with cuBLAS, forbidden to split, and else goes
-to the slower `matmul`, which never does. Most other kernels give each row a program of its own.
+are split among programs. So a product is first tried with the usual kernels, forbidden to split,
+and else goes to the slower `matmul`, which never does. Most other kernels give each row a program
+of its own.
 """
 
 import os

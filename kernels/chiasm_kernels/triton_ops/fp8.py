@@ -76,14 +76,14 @@ def _grouped_linear(
     invariant: bool,
 ) -> Tensor:
     (tokens, _), (_, width), groups = x.shape, weight.shape, weight.scales.shape[1]
-    by_cublas = _cublas_has_groups(x.device) and width % GROUP == 0 and not invariant
-    rows = tokens + -tokens % 4 if by_cublas else tokens  # it takes rows in fours
+    by_hopper = _cublas_has_groups(x.device) and width % GROUP == 0 and not invariant
+    rows = tokens + -tokens % 4 if by_hopper else tokens  # its kernels take rows in fours
     rounded = x.new_empty(rows, width, dtype=weight.values.dtype)
     scales = x.new_empty(groups, rows, dtype=torch.float32)
     _quantize_groups[tokens, triton.cdiv(groups, 16)](
         rounded, scales, x, rows, width, GROUP, 16, gated_input, FP8_MAX, **pdl_arguments(x.device)
     )
-    if not by_cublas:
+    if not by_hopper:
         return matmul(
             rounded, weight, bias, gated=gated, x_scales=scales, dtype=x.dtype, invariant=invariant
         )

@@ -29,7 +29,7 @@ class Routes(NamedTuple):
 
 @triton.jit
 def _load_depth(starts, columns, real, IN: tl.constexpr, DEPTH: tl.constexpr):
-    """`real` masks a block's padding, which would have all programs queue for one row in L2."""
+    """`real` masks a block's padding. Unmasked, it would make all programs queue for one row."""
     if IN % DEPTH != 0:
         real = columns < IN if real is None else real & (columns < IN)
     return tl.load(starts + columns) if real is None else tl.load(starts + columns, real, 0.0)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from chiasm_kernels import gpus
 
-# Of a row's weights under a kept peak. It leaves room for values of up to 2^47.
+# The largest sum of a row's weights under a kept peak. It leaves room for values of up to 2^47.
 MOST_MASS = tl.constexpr(2.0**80)
 
 

@@ -8,7 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from chiasm_kernels import gpus, reference
 from chiasm_kernels.attention_metadata import VARLEN_BLOCK_TOKENS
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
-from chiasm_kernels.triton_ops.hopper.varlen import takes_heads, varlen_in_turns
+from chiasm_kernels.triton_ops.hopper.varlen import fits_hopper_varlen, hopper_varlen
 from chiasm_kernels.triton_ops.softmax import may_keep_peak, outgrown, softmax_scale, weigh
 
 _QUERIES = _KEYS = 64
@@ -153,8 +153,8 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
     (tokens, heads, size), stride = q.shape, q.stride(0)
     assert q.stride() == k.stride() == v.stride() and len(k) * stride < 1 << 31
     out = q.new_zeros(tokens, heads * size)
-    if takes_heads(q):
-        varlen_in_turns(out, q, k, v, table)
+    if fits_hopper_varlen(q):
+        hopper_varlen(out, q, k, v, table)
         return out
     main = max(16, 1 << size.bit_length() - 1)
     rest = max(16, triton.next_power_of_2(size - main)) if size > main else 0

@@ -11,8 +11,10 @@ class Cache:
     """One pool of blocks. The scheduler decides whether a block holds KV or a part of a state."""
 
     def __init__(self, layout: CacheLayout, blocks: int, like: Tensor) -> None:
-        # Without states, each layer's part of all blocks lies together, and spans fewer pages.
-        planes = len(layout.specs) if all(isinstance(s, PagedKv) for s in layout.specs) else 1
+        # Where layers are alike, each has a plane for its part of all blocks, in fewer pages.
+        first = layout.specs[0]
+        are_alike = isinstance(first, PagedKv) and all(spec == first for spec in layout.specs)
+        planes = len(layout.specs) if are_alike else 1
         self.pool = like.new_empty(planes, blocks, layout.block_bytes // planes // like.itemsize)
         # By layer: keys and values, each [blocks, kv_heads, block tokens, head_size]; or its state.
         self.kv: dict[int, tuple[Tensor, ...]] = {}
@@ -23,7 +25,7 @@ class Cache:
             if isinstance(spec, PagedKv):
                 shape = torch.Size((2, spec.kv_heads, layout.block_tokens, spec.head_size))
                 plane = plane.view(torch.float8_e4m3fn) if spec.itemsize == 1 else plane
-                part = plane.narrow(1, start % plane.shape[1], shape.numel())
+                part = plane.narrow(1, 0 if are_alike else start, shape.numel())
                 self.kv[layer] = part.unflatten(1, shape).unbind(1)
                 start += shape.numel()
             else:

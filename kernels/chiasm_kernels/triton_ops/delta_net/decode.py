@@ -148,7 +148,7 @@ def _decode(
     table_rows, x_stride, gate_stride, block_words, first_record, eps, L: tl.constexpr,
     LOGS_PER_BLOCK: tl.constexpr, LOG: tl.constexpr, ENTRY: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Every so many rows of the table, up to its padding."""
+    """A program takes one row in each `num_programs`, until it meets an empty one."""
     row = tl.program_id(1)
     while tl.load(decodes + 4 * row + 1, row < table_rows, 0) > 0:
         _decode_row(

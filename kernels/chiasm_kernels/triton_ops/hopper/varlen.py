@@ -53,7 +53,8 @@ def _item(work, number):
 @gluon.jit
 def _blocks(work, number, start, stop):
     """An item's blocks of keys. Bit n % 32 of the work's mask says whether item n is wanted."""
-    return gl.cdiv(stop - start, _KEYS) * (work[3] >> number % 32 & 1)
+    _table, _entries, _heads, wanted = work
+    return gl.cdiv(stop - start, _KEYS) * (wanted >> number % 32 & 1)
 
 
 @gluon.jit
@@ -257,7 +258,7 @@ def _run(
 
 
 @gluon.jit(do_not_specialize=["entries"])
-def _varlen_in_turns(
+def _hopper_varlen(
     out, queries, key_mains, key_rests, value_mains, value_rests, table, entries, heads, scale,
     SIZE: gl.constexpr, STRIDE: gl.constexpr, WIDTH: gl.constexpr, KEEP_PEAK: gl.constexpr,
 ):  # fmt: skip
@@ -282,13 +283,13 @@ def _varlen_in_turns(
         )
 
 
-def takes_heads(q: Tensor) -> bool:
+def fits_hopper_varlen(q: Tensor) -> bool:
     size = q.shape[2]
     fits = q.itemsize == 2 and _MAIN.value <= size <= _MAIN.value + _REST.value and size % 8 == 0
     return fits and gpus.is_hopper(q.device)
 
 
-def varlen_in_turns(out: Tensor, q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> None:
+def hopper_varlen(out: Tensor, q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> None:
     (_, heads, size), stride = q.shape, q.stride(0)
     # Each row begins a window of keys. A block that starts before its window is padded with zeros.
     # The last windows would reach past the end, where no block goes.
@@ -298,7 +299,7 @@ def varlen_in_turns(out: Tensor, q: Tensor, k: Tensor, v: Tensor, table: Tensor)
         for x in (k, v)
         for block in ([1, 1, _KEYS.value, width.value] for width in (_MAIN, _REST))
     ]
-    _varlen_in_turns[(gpus.multiprocessors(q.device),)](
+    _hopper_varlen[(gpus.multiprocessors(q.device),)](
         out, q, *sources, table, len(table), heads, softmax_scale(size), size, stride, heads * size,
         may_keep_peak(q), launch_pdl=True,
     )  # fmt: skip
