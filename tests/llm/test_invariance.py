@@ -53,11 +53,15 @@ def test_speculation_preemption_and_a_resume_elsewhere(shape, dtype, options, wr
     resumed = llm_pb2.Submit(output_ids=expected[0].ids[:45])
     resumed.MergeFrom(requests[0])
     with services_in_process(model, kv_cache_tokens=CACHE_TOKENS[shape], **options) as server:
-        *answers, scores = exchange(server, *drafts.predicting(requests, expected), scored)
+        # Whether the requests meet in a full cache depends on when their pictures are encoded.
+        for _ in range(5):
+            *answers, scores = exchange(server, *drafts.predicting(requests, expected), scored)
+            assert list(map(results, answers)) == list(map(results, expected))
+            assert results(scores) == results(expected_scores)
+            if server.load().preemptions:
+                break
         assert server.load().preemptions and any(map(drafts.accepted, answers))
         (rest,) = exchange(server, resumed)
-    assert list(map(results, answers)) == list(map(results, expected))
-    assert results(scores) == results(expected_scores)
     assert results(rest)[0] == results(expected[0])[0][45:]
 
 

@@ -12,7 +12,7 @@ _claim = socket.socket()
 @functools.cache
 def _own_ports():
     """A range for this process alone, below those that the kernel hands out."""
-    for first in range(10_000, 23_000, 500):
+    for first in range(10_500, 23_000, 500):  # browsers refuse port 10080
         with contextlib.suppress(OSError):
             _claim.bind(("127.0.0.1", first))
             return itertools.cycle(range(first + 2, first + 500, 2))
