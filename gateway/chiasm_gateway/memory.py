@@ -8,6 +8,8 @@ tokenizing, which need many times their input for a moment. Work waits for its w
 import asyncio
 import contextlib
 import contextvars
+import heapq
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -37,7 +39,9 @@ class Memory:
         self.workspace_bytes = 0
         self.lock = threading.Lock()
         self._slots = asyncio.Semaphore(_THREAD_SLOTS)
-        self._workspace_freed = asyncio.Event()
+        # A heap of the work that waits for workspace: the smallest first, and then the oldest.
+        self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
+        self._arrivals = itertools.count()
 
     @contextlib.contextmanager
     def account(self) -> Iterator["Account"]:
@@ -53,16 +57,17 @@ class Memory:
         """Runs `work` in a thread, once the workspace that it needs is free."""
         if workspace_bytes > self.workspace_limit_bytes:
             raise _too_large("to be read", workspace_bytes, self.workspace_limit_bytes)
-        while self.workspace_bytes + workspace_bytes > self.workspace_limit_bytes:
-            self._workspace_freed.clear()
-            await self._workspace_freed.wait()
-        self.workspace_bytes += workspace_bytes
+        loop = asyncio.get_running_loop()
+        granted = loop.create_future()
+        heapq.heappush(self._waiting, (workspace_bytes, next(self._arrivals), granted))
+        self._grant()
         try:
+            await granted
             await self._slots.acquire()
         except asyncio.CancelledError:
-            self._free(workspace_bytes)
+            if not granted.cancelled():
+                self._free(workspace_bytes)
             raise
-        loop = asyncio.get_running_loop()
         with contextlib.ExitStack() as slot:
             slot.callback(self._slots.release)
             slot.callback(loop.call_later(_SLOT_S, slot.close).cancel)
@@ -80,7 +85,16 @@ class Memory:
 
     def _free(self, workspace_bytes: int) -> None:
         self.workspace_bytes -= workspace_bytes
-        self._workspace_freed.set()
+        self._grant()
+
+    def _grant(self) -> None:
+        """Wakes only the work that now fits. Waking all of a burst would take quadratic time."""
+        waiting = self._waiting
+        while waiting and self.workspace_bytes + waiting[0][0] <= self.workspace_limit_bytes:
+            size_bytes, _, granted = heapq.heappop(waiting)
+            if not granted.cancelled():
+                self.workspace_bytes += size_bytes
+                granted.set_result(None)
 
 
 class Account:

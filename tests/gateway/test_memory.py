@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import types
 from functools import partial
 
 import pytest
@@ -85,6 +86,46 @@ def test_work_waits_for_workspace_which_a_cancelled_thread_keeps():
         for gate in work.gates:
             gate.set()
         assert await asyncio.gather(*work.tasks) == [1, 2]
+
+    asyncio.run(asyncio.wait_for(run(), 20))
+
+
+def test_each_of_a_burst_is_woken_only_for_its_turn():
+    wakes = []
+
+    @types.coroutine
+    def counting(coroutine):
+        for future in coroutine.__await__():
+            wakes.append(1)
+            yield future
+
+    async def one(memory):
+        await counting(memory.run(int, 40))
+
+    async def run():
+        memory = Memory(256)
+        await asyncio.gather(*(one(memory) for _ in range(300)))
+
+    asyncio.run(run())
+    assert len(wakes) <= 3 * 300
+
+
+def test_work_that_is_cancelled_around_its_turn_keeps_no_workspace():
+    async def run():
+        work = Gated(memory := Memory(256), [90] * 4)
+        await work.until_begun(1)
+        work.tasks[1].cancel()
+        free = memory._free
+
+        def free_and_cancel(size_bytes):
+            free(size_bytes)
+            work.tasks[2].cancel()  # it has its workspace, but has not run again
+
+        memory._free = free_and_cancel
+        for gate in work.gates:
+            gate.set()
+        assert await work.tasks[3] == 3 and work.begun == [0, 3]
+        assert memory.workspace_bytes == 0
 
     asyncio.run(asyncio.wait_for(run(), 20))
 
