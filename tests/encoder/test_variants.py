@@ -163,7 +163,7 @@ def test_a_broken_kernel_falls_back_and_is_reported(
     find, select = selection._triton_kernel, service.select_tower_kernels
 
     def with_wrong_attention(name):
-        right = selection._reference(name)
+        right = selection.reference_op(name)
         return (lambda *x: 2 * right(*x)) if name == "varlen_attention" else find(name)
 
     def select_as_on_a_gpu(*arguments):
@@ -182,6 +182,7 @@ def test_a_broken_kernel_falls_back_and_is_reported(
 
     assert error(asyncio.run(run()), qwen.features(image)) < tolerance
     assert list(qwen.loaded.fallbacks) == ["varlen_attention"]
+    assert "differs" in qwen.loaded.fallbacks["varlen_attention"]
     strict = ComputeOptions(device=device, dtype=dtype, require_kernels=True)
     with pytest.raises(FatalError, match="varlen_attention"):
         service.load(qwen.checkpoint, qwen.spec, strict, EncoderOptions())
