@@ -73,7 +73,8 @@ def step_budget(
         run_rows=run_rows,
         invariant=invariant,
         tokens_while_decoding=while_decoding,
-        single_prompt_cut=min(640, while_decoding - least),
+        # A cut of 640 narrows the gaps by 3 to 5 ms, and delays two photos' first token by 3 to 12.
+        single_prompt_cut=min(512, while_decoding - least),
         # Every step reads all the weights, which a shorter chunk does not repay.
         min_partial_tokens=768,
         token_multiple=128,
