@@ -18,7 +18,14 @@ from benchmarks.timing import graph_ms, replay_ms
 from chiasm_encoder.tower.tables import TableLayout
 from chiasm_kernels import BLOCK_TOKENS, reference, triton_ops
 from chiasm_kernels.attention_metadata import decode_wave, plan_attention, varlen_wave
-from chiasm_kernels.recurrent import Decoding, DeltaNetWeights, StateCache, plan_states
+from chiasm_kernels.recurrent import (
+    DEFERRED_UPDATES,
+    Decoding,
+    DeltaNetWeights,
+    StateCache,
+    history_start,
+    plan_states,
+)
 
 HIDDEN, MLP, HEADS, KV_HEADS, SIZE, VOCAB, PROMPT = 3584, 18944, 28, 4, 128, 151674, 2358
 QWEN_VOCAB = 248320
@@ -109,15 +116,17 @@ def deltanet(sequences, new):
     heads, size, channels = 32, 128, 64 * 128
     rates = -torch.rand(heads, device=DEVICE)
     weights = DeltaNetWeights(16, size, normal(4, channels), rates, rates, normal(size), 1e-6)
-    record = 4 * size * size + 3 * 3 * size * 2
+    record = 4 * history_start(size, size) + 3 * 3 * size * 2
     pool = torch.zeros(sequences, heads * record // 2, dtype=torch.bfloat16, device=DEVICE)
+    tables = [[n] for n in range(sequences)]
     states = plan_states(
-        (([n], [(new, [n])], Decoding() if new == 1 else None) for n in range(sequences)),
+        ((own, [(new, own)], Decoding() if new == 1 else None) for own in tables),
         array("i"),
     )
     qkvz, gates = normal(sequences * new, channels + heads * size), normal(sequences * new, 64)
     arguments = qkvz, gates, weights, StateCache.of(pool, record, first_record=0), states.to(DEVICE)
-    return Case("deltanet", arguments, None, 2 * pool.nbytes + qkvz.nbytes * 4 // 3)
+    moved = pool.nbytes + pool.nbytes // (DEFERRED_UPDATES + 1 if new == 1 else 1)
+    return Case("deltanet", arguments, None, moved + qkvz.nbytes * 4 // 3)
 
 
 def tower_mlp():
@@ -217,11 +226,14 @@ def ceilings():
 
 
 def row(name, cases, bandwidth, rate):
+    # So many passes take a recurrent state through all of its deferred updates.
+    passes = cases * (DEFERRED_UPDATES + 1)
+
     def each():
-        for case in cases:
+        for case in passes:
             getattr(triton_ops, case.operation)(*case.arguments)
 
-    kernel_us = 1e3 * graph_ms(each) / COPIES
+    kernel_us = 1e3 * graph_ms(each) / len(passes)
     builtin = "none"
     if cases[0].builtin:
         builtin = f"{1e3 * graph_ms(lambda: [case.builtin() for case in cases]) / COPIES:.0f}"

@@ -22,6 +22,7 @@ from chiasm_encoder.runner import TowerRunner
 from chiasm_encoder.tower import load_tower
 from chiasm_encoder.tower.selection import select_tower_kernels
 from chiasm_kernels import BLOCK_TOKENS, triton_ops
+from chiasm_kernels.recurrent import DEFERRED_UPDATES
 from chiasm_llm.rank.builder import RunnerBuilder
 from chiasm_llm.rank.distributed.group import Group
 from chiasm_llm.rank.inputs import StepHeader
@@ -68,7 +69,10 @@ def step_of(spans, packer, vocab):
 
 
 def report(name, work):
-    print(f"{name}: {replay_ms(work):.2f} ms\n{kernel_table(work)}", flush=True)
+    """A recurrent state is written once in so many steps."""
+    steps = DEFERRED_UPDATES + 1
+    mean_ms = replay_ms(lambda: [work() for _ in range(steps)], repeats=3) / steps
+    print(f"{name}: {mean_ms:.2f} ms\n{kernel_table(work)}", flush=True)
 
 
 def experts_touched(work):
@@ -87,7 +91,8 @@ def experts_touched(work):
 @torch.inference_mode()
 def main(model, fp8):
     checkpoint, device = Checkpoint.open(model), open_device("cuda:0")
-    spec, options = describe(checkpoint), LlmOptions(quantization="fp8" if fp8 else None)
+    spec = describe(checkpoint)
+    options = LlmOptions(quantization="fp8", kv_cache_dtype="fp8") if fp8 else LlmOptions()
     build = RunnerBuilder(
         checkpoint, spec, options, Group(0, ["cuda:0"], ""), device, torch.bfloat16
     )
@@ -105,7 +110,7 @@ def main(model, fp8):
 
     weights = Weights(checkpoint, spec, device, torch.bfloat16)
     kernels = select_tower_kernels(spec.vision, device, torch.bfloat16)
-    tower = load_tower(spec.vision, spec.decoder.hidden, weights, kernels)
+    tower = load_tower(spec.vision, spec.decoder.hidden, weights, kernels, fp8=fp8)
     batches = TowerRunner(tower, bucketed=True, graphs=True)
     for rows in TOWER_ROWS:
         rows = min(tower.buckets, key=lambda bucket: abs(bucket - rows))

@@ -10,8 +10,8 @@ from chiasm.planning.sharding import Shard
 _RECORD_ALIGNMENT_BYTES = 64
 # The longest draft that a step verifies for one request.
 MAX_DRAFT_TOKENS = 15
-# As `LOGGED_GATES` in chiasm_kernels/recurrent.py, which describes the records.
-_LOGGED_GATES = 8
+# As in chiasm_kernels/recurrent.py, which describes the records.
+_LOGGED_GATES, _DEFERRED_UPDATES, _FADE_WORDS = 8, 3, 8
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ def cache_specs(
     ] * spec.layers
     if delta := spec.deltanet:
         inputs = 2 * delta.key_size + delta.value_size
-        record = 4 * delta.key_size * delta.value_size + (delta.conv_width - 1) * inputs * itemsize
+        update = delta.key_size + delta.value_size + _FADE_WORDS
+        words = (delta.key_size + 1) * delta.value_size + _DEFERRED_UPDATES * update
+        record = 4 * words + (delta.conv_width - 1) * inputs * itemsize
         log = MAX_DRAFT_TOKENS * (inputs + _LOGGED_GATES) * itemsize
         sizes = (size + -size % _RECORD_ALIGNMENT_BYTES for size in (record, log))
         state = RecurrentState(len(shard.value_heads), *sizes)

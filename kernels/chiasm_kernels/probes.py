@@ -18,11 +18,13 @@ from chiasm_kernels.experts import ExpertWeights
 from chiasm_kernels.lora import LoraWeights
 from chiasm_kernels.quantized import GROUP, Fp8Weight, Int4Weight
 from chiasm_kernels.recurrent import (
+    DEFERRED_UPDATES,
     LOGGED_GATES,
     Decoding,
     DeltaNetWeights,
     StateCache,
     StateWork,
+    history_start,
     plan_states,
 )
 from chiasm_kernels.reference.delta_net import load_state
@@ -187,11 +189,17 @@ class Probes:
             ],
             [(a, [(1, a)], Decoding(0, 1, log)), (c, [(1, c)], None)],
         ]
+        # Updates are deferred until there is no room, and then met by prefill and by a draft.
+        for _ in range(DEFERRED_UPDATES + 3):
+            steps.append([(a, [(1, a)], plain), (c, [(1, c)], plain)])
+        steps.append(
+            [(a, [(1, a)], Decoding(1, 0, log)), (e, [(1, e)], plain), (c, [(3, c)], None)]
+        )
         for step in steps:
             rows = [saves[-1][0] + (how or plain).drafted for _, saves, how in step]
             metadata = plan_states(step, array("i")).to(self.device)
             out = operation(*self.deltanet_inputs(weights, sum(rows)), weights, cache, metadata)
-            results += out.tensor_split([sum(rows[: len(metadata.decodes)])])
+            results += filter(len, out.tensor_split([sum(rows[: len(metadata.decodes)])]))
         for state in (a, b, c, d, e, f):
             results += load_state(weights, cache, self._ints(*state), 0)
         return results
@@ -209,7 +217,7 @@ class Probes:
             eps=1e-6,
         )
         inputs, itemsize = 2 * key_size + value_size, self.dtype.itemsize
-        record = 4 * key_size * value_size + (width - 1) * inputs * itemsize
+        record = 4 * history_start(key_size, value_size) + (width - 1) * inputs * itemsize
         log = 4 * (inputs + LOGGED_GATES) * itemsize
         record, log, block = self.state_bytes or (record, log, 3 * record + 64)
         total = states * -(-(heads + 1) // (block // max(record, log)))

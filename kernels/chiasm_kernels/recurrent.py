@@ -1,9 +1,15 @@
 """What the Gated DeltaNet kernels take: a layer's weights, its state, and a step's tables.
 
 A sequence's state lies in ordinary cache blocks, as one record for each layer and value head: an
-fp32 matrix [key_size, value_size], then the convolution's last inputs [width - 1, query + key +
-value]. Value heads that share a key head each keep a copy of its inputs, so that no two programs
-update the same record.
+fp32 matrix [key_size, value_size], its deferred updates, and then the convolution's last inputs
+[width - 1, query + key + value]. Value heads that share a key head each keep a copy of its inputs,
+so that no two programs update the same record.
+
+A token changes the matrix to `fade * matrix + outer(key, change)`. A decode kernel may *defer*
+that: it stores only the key, the change and the fade, and whoever loads the matrix applies them
+first. The result is the same, and most steps then read the matrix without writing it. The updates
+follow their count, which is repeated for each column, since prefill gives the columns to several
+programs.
 
 A state cannot be rewound, so draft tokens never reach it. Their inputs go to the sequence's *draft
 log*, in other blocks, and its next step begins by replaying those that were accepted. The log too
@@ -25,6 +31,13 @@ CHUNK_TOKENS = 64
 NO_STATE = -1
 # The elements that b and a take in an entry of the draft log, which keep the next entry aligned.
 LOGGED_GATES = 8
+# The most updates that a record defers, and the fp32 words that each takes for its fade.
+DEFERRED_UPDATES, FADE_WORDS = 3, 8
+
+
+def history_start(key_size: int, value_size: int) -> int:
+    """The fp32 words that come before the convolution's inputs in a record."""
+    return (key_size + 1) * value_size + DEFERRED_UPDATES * (key_size + value_size + FADE_WORDS)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A DeltaNet token gives the same bits alone, among known tokens, in a draft and when replayed."""
+"""A DeltaNet token gives the same bits alone, deferred, among others, in a draft and replayed."""
 
 from array import array
 
@@ -6,14 +6,15 @@ import pytest
 import torch
 
 from chiasm_kernels import Probes, cpu_ops, triton_ops
-from chiasm_kernels.recurrent import Decoding, plan_states
+from chiasm_kernels.recurrent import DEFERRED_UPDATES, Decoding, plan_states
 from chiasm_kernels.reference.delta_net import load_state
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SMALL, PUBLISHED = (1, 2, 16, 32, 4), (16, 32, 128, 128, 4)
-TOKENS = 12
+# After so many, no update is deferred, and the stored matrices can be compared.
+TOKENS = 1 + 3 * (DEFERRED_UPDATES + 1)
 # Each step's known tokens, the right part of its draft, and the wrong part.
-STEPS = [(2, 2, 1), (1, 0, 3), (1, 4, 0), (2, 0, 0)]
+STEPS = [(2, 2, 1), (1, 0, 3), (1, 4, 0), (3, 0, 0)]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on masked lanes
@@ -47,3 +48,18 @@ def test_drafts_change_no_bit_of_results_or_state(operation, device, dtype, size
         load_state(weights, cache, torch.tensor(s, device=device), 0) for s in (plain, drafting)
     )
     assert all(map(torch.equal, *states))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_decoding_writes_a_matrix_only_when_its_record_has_no_room_for_the_update():
+    probes = Probes(DEVICE, torch.float16, deltanet_sizes=SMALL)
+    weights, cache, (state,) = probes.deltanet_layer(1)
+    inputs = probes.deltanet_inputs(weights, TOKENS)
+    matrix, writes = cache.matrices[0, 1, : weights.key_size * weights.value_size], []
+    for n in range(TOKENS):
+        before, work = matrix.clone(), (state if n else None, [(1, state)], Decoding())
+        metadata = plan_states([work], array("i")).to(DEVICE)
+        triton_ops.deltanet(*(x[n : n + 1] for x in inputs), weights, cache, metadata)
+        if not torch.equal(before, matrix):
+            writes.append(n)
+    assert writes == [0, 4, 8, 12]

@@ -8,7 +8,7 @@ import pytest
 from tests.support.pictures import picture, user, words
 from tests.support.servers import CPU_FLOAT32, NO_CANARY, serving
 
-CACHE_TOKENS = 1536
+CACHE_TOKENS = 2048
 SYSTEM = {"role": "system", "content": words(1, 40)}
 _salts = itertools.count()
 

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from chiasm_kernels.recurrent import (
     CHUNK_TOKENS,
+    FADE_WORDS,
     LOGGED_GATES,
     NO_STATE,
     DeltaNetWeights,
     StateCache,
     StateMetadata,
+    history_start,
 )
 from chiasm_kernels.reference.pointwise import rms_norm
 
@@ -62,6 +64,7 @@ def deltanet(
     def save(target: int, state: Tensor, history: Tensor) -> None:
         at, matrix, inputs = _record(weights, cache, blocks, target)
         cache.matrices[..., matrix][at] = state.flatten(1)
+        cache.matrices[..., matrix.stop : matrix.stop + weights.value_size][at] = 0
         cache.histories[..., inputs][at] = history.transpose(0, 1).flatten(1)
 
     # One token at a time, so that its result is the same bit for bit, alone or among others.
@@ -130,14 +133,16 @@ def load_state(
     heads, key_size, value_size = weights.value_heads, weights.key_size, weights.value_size
     shape = heads, len(weights.conv) - 1, 2 * key_size + value_size
     if table == NO_STATE:
-        state, history = (
-            cache.matrices.new_zeros(heads, key_size * value_size),
-            weights.conv.new_zeros(shape),
-        )
-    else:
-        at, matrix, inputs = _record(weights, cache, blocks, table)
-        state, history = cache.matrices[..., matrix][at], cache.histories[..., inputs][at]
-    return state.view(heads, key_size, value_size), history.view(shape).transpose(0, 1)
+        history = weights.conv.new_zeros(shape)
+        return cache.matrices.new_zeros(heads, key_size, value_size), history.transpose(0, 1)
+    at, matrix, inputs = _record(weights, cache, blocks, table)
+    state = cache.matrices[..., matrix][at].view(heads, key_size, value_size)
+    deferred = cache.matrices[..., matrix.stop : history_start(key_size, value_size)][at]
+    updates = deferred[:, value_size:].unflatten(1, (-1, key_size + value_size + FADE_WORDS))
+    for update in updates.unbind(1)[: int(deferred[0, 0])]:
+        key, change, fade = update.tensor_split([key_size, key_size + value_size], 1)
+        state = fade[:, :1, None] * state + key[:, :, None] * change[:, None]
+    return state, cache.histories[..., inputs][at].view(shape).transpose(0, 1)
 
 
 def _record(
@@ -145,7 +150,7 @@ def _record(
 ) -> tuple[tuple[Tensor, Tensor], slice, slice]:
     """Each head's (block, record), and where a record has its matrix and its inputs."""
     matrix = weights.key_size * weights.value_size
-    start = matrix * 4 // cache.histories.itemsize
+    start = history_start(weights.key_size, weights.value_size) * 4 // cache.histories.itemsize
     inputs = (len(weights.conv) - 1) * (2 * weights.key_size + weights.value_size)
     at = _places(weights, cache.first_record, cache.matrices.shape[1], blocks[table:])
     return at, slice(matrix), slice(start, start + inputs)

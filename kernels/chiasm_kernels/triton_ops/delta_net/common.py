@@ -5,7 +5,14 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from chiasm_kernels.recurrent import CHUNK_TOKENS, DeltaNetWeights, StateCache
+from chiasm_kernels.recurrent import (
+    CHUNK_TOKENS,
+    DEFERRED_UPDATES,
+    FADE_WORDS,
+    DeltaNetWeights,
+    StateCache,
+    history_start,
+)
 
 
 @dataclass(frozen=True)
@@ -25,8 +32,12 @@ class Layout:
     per_block: int
     record_words: int
     per_word: int
+    # In words: where a record has its convolution inputs, and the size of a deferred update.
+    history_start: int
+    update_words: int
     # Of the products that invert a chunk. Its entries are near 1, where fp16 is finer than bf16.
     solve_type: tl.dtype
+    deferred: int = DEFERRED_UPDATES
     chunk: int = CHUNK_TOKENS
     chunk_bits: int = CHUNK_TOKENS.bit_length() - 1
 
@@ -40,7 +51,20 @@ def locate_record(matrices, histories, blocks, table, record, block_words, L: tl
     """A record's matrix and convolution inputs. With a negative `table`, they must not be read."""
     block = tl.load(blocks + table + record // L.per_block, table >= 0, 0).to(tl.int64)
     at = block * block_words + record % L.per_block * L.record_words
-    return matrices + at, histories + (at + L.key_size * L.value_size) * L.per_word
+    return matrices + at, histories + (at + L.history_start) * L.per_word
+
+
+@triton.jit
+def locate_counts(matrix, L: tl.constexpr):
+    """For each column, how many updates a record has deferred."""
+    return matrix + L.key_size * L.value_size
+
+
+@triton.jit
+def locate_update(matrix, index, L: tl.constexpr):
+    """A deferred update's key, change and fade."""
+    key = locate_counts(matrix, L) + L.value_size + index * L.update_words
+    return key, key + L.key_size, key + L.key_size + L.value_size
 
 
 @triton.jit
@@ -92,5 +116,7 @@ def layout_of(weights: DeltaNetWeights, cache: StateCache) -> Layout:
         per_block=per_block,
         record_words=record_words,
         per_word=4 // cache.histories.itemsize,
+        history_start=history_start(weights.key_size, weights.value_size),
+        update_words=weights.key_size + weights.value_size + FADE_WORDS,
         solve_type=tl.float16 if cache.histories.itemsize == 2 else tl.float32,
     )

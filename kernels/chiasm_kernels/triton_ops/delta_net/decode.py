@@ -1,7 +1,7 @@
-"""DeltaNet's decode kernel, which reads and writes each state once, however many tokens it takes.
+"""DeltaNet's decode kernel, which reads each state once, however many tokens it takes.
 
 Replayed, known and draft tokens all pass through one loop. So a token's result is the same bit for
-bit, alone or among others.
+bit, alone or among others. A single token's update is deferred if its record has room.
 """
 
 import triton
@@ -13,7 +13,9 @@ from chiasm_kernels.triton_ops.delta_net.common import (
     activate_gates,
     head_part,
     layout_of,
+    locate_counts,
     locate_record,
+    locate_update,
     silu,
 )
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
@@ -21,6 +23,9 @@ from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_argumen
 _DECODE_WARPS = 4
 # Beside a prompt, the table is mostly padding. A program for each row would cost 20 µs a layer.
 _MIXED_STEP_ROWS = 32
+# Two programs fill a multiprocessor's registers, and memory would idle while both compute. So each
+# prefetches the state of a later row: 115 µs in place of 128, for 128 rows on an H200.
+_ROWS_AHEAD = tl.constexpr(4)
 
 
 @triton.jit
@@ -84,9 +89,64 @@ def _log_token(entry, token, head, L: tl.constexpr):
 
 
 @triton.jit
+def _source_of(decodes, row, table_rows):
+    """Negative if the row is empty, or past the table's end."""
+    known = tl.load(decodes + 4 * row + 1, row < table_rows, 0)
+    return tl.where(known > 0, tl.load(decodes + 4 * row + 2, row < table_rows, 0), -1)
+
+
+@triton.jit
+def _prefetch(start, SIZE_BYTES: tl.constexpr):
+    """Into the L2 cache, on Hopper and later. Both arguments must be multiples of 16 bytes."""
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred first;
+        .reg .b32 thread;
+        mov.u32 thread, %tid.x;
+        setp.eq.u32 first, thread, 0;
+        @first cp.async.bulk.prefetch.L2.global [$1], $2;
+        mov.u32 $0, 0;
+        }""",
+        "=r,l,r", [start, tl.cast(SIZE_BYTES, tl.int32)], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _apply(state, key, change):
+    """Fused explicitly, so that an update rounds alike whether or not it was deferred."""
+    return tl.fma(key[:, None], change[None, :], state)
+
+
+@triton.jit
+def _load_state(matrix, cells, resumes, later, has_later, L: tl.constexpr, PDL: tl.constexpr):
+    """The matrix after its deferred updates, and their count. No load waits for that count."""
+    count, updates = tl.load(locate_counts(matrix, L), resumes, 0.0).to(tl.int32), ()
+    for index in tl.static_range(L.deferred):
+        key, change, fade = locate_update(matrix, index, L)
+        key = tl.load(key + tl.arange(0, L.key_size), resumes)
+        change = tl.load(change + tl.arange(0, L.value_size), resumes)
+        updates += ((key, change, tl.load(fade, resumes)),)  # type: ignore[assignment]
+    state = tl.load(matrix + cells, resumes, 0.0, eviction_policy="evict_first")
+    if PDL and has_later:
+        _prefetch(later, 4 * L.record_words)
+    for index in tl.static_range(L.deferred):
+        if index < count:
+            state = _apply(state * updates[index][2], updates[index][0], updates[index][1])
+    return state, count
+
+
+@triton.jit
+def _defer(matrix, index, key, change, fade, L: tl.constexpr):
+    places = locate_update(matrix, index, L)
+    tl.store(places[0] + tl.arange(0, L.key_size), key)
+    tl.store(places[1] + tl.arange(0, L.value_size), change)
+    tl.store(places[2], fade)
+
+
+@triton.jit
 def _decode_row(
     row, out, qkvz, gates, conv, rates, dt_bias, norm, matrices, histories, blocks, decodes, drafts,
-    x_stride, gate_stride, block_words, first_record, eps, L: tl.constexpr,
+    table_rows, x_stride, gate_stride, block_words, first_record, eps, L: tl.constexpr,
     LOGS_PER_BLOCK: tl.constexpr, LOG: tl.constexpr, ENTRY: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A token is loaded while the one before it is computed: no load moves across a reduction."""
@@ -95,7 +155,9 @@ def _decode_row(
     source, target = tl.load(decodes + at + 2), tl.load(decodes + at + 3)
     count, replayed = known + tl.load(drafts + at), tl.load(drafts + at + 1)
     log_table = tl.load(drafts + at + 2)
+    later_source = _source_of(decodes, row + _ROWS_AHEAD, table_rows)
     record, resumes = first_record + head, source >= 0
+    later = locate_record(matrices, histories, blocks, later_source, record, block_words, L)[0]
     matrix, history = locate_record(matrices, histories, blocks, source, record, block_words, L)
     saved, inputs = locate_record(matrices, histories, blocks, target, record, block_words, L)
     block = tl.load(blocks + log_table + record // LOGS_PER_BLOCK, log_table >= 0, 0).to(tl.int64)
@@ -103,12 +165,13 @@ def _decode_row(
     columns = tl.arange(0, L.value_size)
     cells = tl.arange(0, L.key_size)[:, None] * L.value_size + columns[None, :]
     # An earlier step wrote the state, so it can load while the projection still runs.
-    state = tl.load(matrix + cells, resumes, 0.0, eviction_policy="evict_first")
     q_weights, q_earlier = _load_taps(conv, history, resumes, head, 0, L)
     k_weights, k_earlier = _load_taps(conv, history, resumes, head, 1, L)
     v_weights, v_earlier = _load_taps(conv, history, resumes, head, 2, L)
     gain = tl.load(norm + columns).to(tl.float32)
     rate, bias = tl.load(rates + head), tl.load(dt_bias + head)
+    state, deferred = _load_state(matrix, cells, resumes, later, later_source >= 0, L, PDL)
+    defers = (source == target) & (replayed + known == 1) & (deferred < L.deferred)
     await_inputs(PDL)
     x, gates = qkvz + first_row * x_stride, gates + first_row * gate_stride
     token = _load_token(x, gates, log, replayed > 0, known > 0, head, L)
@@ -123,12 +186,18 @@ def _decode_row(
         v, v_earlier = _convolve_token(v_weights, v_earlier, token[2], L)
         beta, decay = activate_gates(token[3], token[4], rate, bias)
 
+        fade = tl.exp(decay)
         k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
-        state *= tl.exp(decay)
-        state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
+        state *= fade
+        change = beta * (v - tl.sum(state * k[:, None], 0))
+        state = _apply(state, k, change)
         if index == known - 1:
             tl.debug_barrier()  # the record and the log are updated in place
-            tl.store(saved + cells, state, eviction_policy="evict_first")
+            if defers:
+                _defer(saved, deferred, k, change, fade, L)
+            else:
+                tl.store(saved + cells, state, eviction_policy="evict_first")
+            tl.store(locate_counts(saved, L) + columns, tl.where(defers, deferred + 1.0, 0.0))
             _save_history(inputs, q_earlier, head, 0, L)
             _save_history(inputs, k_earlier, head, 1, L)
             _save_history(inputs, v_earlier, head, 2, L)
@@ -153,8 +222,8 @@ def _decode(
     while tl.load(decodes + 4 * row + 1, row < table_rows, 0) > 0:
         _decode_row(
             row, out, qkvz, gates, conv, rates, dt_bias, norm, matrices, histories, blocks, decodes,
-            drafts, x_stride, gate_stride, block_words, first_record, eps, L, LOGS_PER_BLOCK, LOG,
-            ENTRY, PDL,
+            drafts, table_rows, x_stride, gate_stride, block_words, first_record, eps, L,
+            LOGS_PER_BLOCK, LOG, ENTRY, PDL,
         )  # fmt: skip
         row += tl.num_programs(1)
     await_inputs(PDL)

@@ -15,7 +15,9 @@ from chiasm_kernels.triton_ops.delta_net.common import (
     head_part,
     layout_of,
     load_gates,
+    locate_counts,
     locate_record,
+    locate_update,
     silu,
 )
 from chiasm_kernels.triton_ops.dependent_launch import await_inputs, pdl_arguments
@@ -189,6 +191,11 @@ def _scan(
     values = mixed + 2 * L.key_heads * L.key_size + head * L.value_size + columns
     square = tokens * L.chunk + tl.arange(0, L.chunk)[:, None]
     state = tl.load(matrix + cells, source >= 0, 0.0)
+    deferred = tl.load(locate_counts(matrix, L) + tl.program_id(0) * COLUMNS, source >= 0, 0.0)
+    for update in range(deferred.to(tl.int32)):
+        key, change, faded = locate_update(matrix, update, L)
+        outer = tl.load(change + columns) * tl.load(key + tl.arange(0, L.key_size)[None, :])
+        state = state * tl.load(faded) + outer
     first_row = tl.load(segments + 4 * first_segment + 1)
     for segment in range(first_segment, end):
         first_chunk, start = tl.load(segments + 4 * segment), tl.load(segments + 4 * segment + 1)
@@ -211,6 +218,7 @@ def _scan(
             tl.store(out + (rows * L.heads + head) * L.value_size + columns, result, rows < stop)
         saved, inputs = locate_record(matrices, histories, blocks, target, record, block_words, L)
         tl.store(saved + cells, state)
+        tl.store(locate_counts(saved, L) + columns, 0.0)
         if tl.program_id(0) == 0:
             for part in tl.static_range(3):
                 _save_history(
