@@ -10,7 +10,7 @@ from chiasm_kernels.recurrent import DEFERRED_UPDATES, Decoding, plan_states
 from chiasm_kernels.reference.delta_net import load_state
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-SMALL, PUBLISHED = (1, 2, 16, 32, 4), (16, 32, 128, 128, 4)
+SMALL, ONE_WARP, PUBLISHED = (1, 2, 16, 32, 4), (4, 8, 32, 32, 4), (16, 32, 128, 128, 4)
 # After so many, no update is deferred, and the stored matrices can be compared.
 TOKENS = 1 + 3 * (DEFERRED_UPDATES + 1)
 # Each step's known tokens, the right part of its draft, and the wrong part.
@@ -23,9 +23,11 @@ STEPS = [(2, 2, 1), (1, 0, 3), (1, 4, 0), (3, 0, 0)]
     [
         (cpu_ops.deltanet, torch.device("cpu"), torch.float32, SMALL),
         (triton_ops.deltanet, DEVICE, torch.float16, SMALL),
+        pytest.param(triton_ops.deltanet, DEVICE, torch.bfloat16, ONE_WARP, marks=pytest.mark.gpu),
+        pytest.param(triton_ops.deltanet, DEVICE, torch.float32, ONE_WARP, marks=pytest.mark.gpu),
         pytest.param(triton_ops.deltanet, DEVICE, torch.bfloat16, PUBLISHED, marks=pytest.mark.gpu),
     ],
-    ids=["cpu", "triton", "published"],
+    ids=["cpu", "triton", "one-warp", "float32", "published"],
 )
 def test_drafts_change_no_bit_of_results_or_state(operation, device, dtype, sizes):
     probes = Probes(device, dtype, deltanet_sizes=sizes)

@@ -46,7 +46,7 @@ def _convolve_token(weights, earlier, new, L: tl.constexpr):
     """The result, and the inputs that the next token needs."""
     total, kept = new.to(tl.float32) * weights[L.width - 1].to(tl.float32), ()
     for tap in tl.static_range(L.width - 1):
-        total += earlier[tap].to(tl.float32) * weights[tap].to(tl.float32)
+        total = tl.fma(earlier[tap].to(tl.float32), weights[tap].to(tl.float32), total)
         if tap > 0:
             kept += (earlier[tap],)  # type: ignore[assignment]
     kept += (new,)  # type: ignore[assignment]
@@ -187,7 +187,8 @@ def _decode_row(
         beta, decay = activate_gates(token[3], token[4], rate, bias)
 
         fade = tl.exp(decay)
-        k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
+        # A plain product would be fused into the sum, which then differs from thread to thread.
+        k *= tl.rsqrt(tl.sum(tl.fma(k, k, 1e-6 / L.key_size)))
         state *= fade
         change = beta * (v - tl.sum(state * k[:, None], 0))
         state = _apply(state, k, change)
