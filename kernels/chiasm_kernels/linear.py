@@ -32,9 +32,18 @@ def make_linear(
     *,
     gated: bool = False,
     activation: str | None = None,
+    input_activation: str | None = None,
     lora: Lora | None = None,
 ) -> Linear:
-    """With `gated`, `weight` is a gate's rows and then an up projection's, joined by SwiGLU."""
+    """With `gated`, `weight` is a gate's rows and then an up projection's, joined by SwiGLU.
+
+    An `input_activation` is free where the input is rounded to FP8.
+    """
+    if input_activation:
+        if not lora and _rounds_inputs(kernels, weight):
+            return _w8a8(kernels, weight, bias=bias, input_activation=input_activation)
+        plain = make_linear(kernels, weight, bias, lora=lora)
+        return lambda x: plain(reference.activate(x, input_activation))
     if lora:
         adapted = with_lora(kernels, make_linear(kernels, weight, bias), lora, gated=gated)
         return (lambda x: reference.activate(adapted(x), activation)) if activation else adapted
@@ -43,9 +52,7 @@ def make_linear(
         if activation:
             return _bind(kernels, "activated_linear", weight, bias=bias, activation=activation)
         return _bind(kernels, "gated_linear" if gated else "linear", weight, bias=bias)
-    if activation:
-        linear = make_linear(kernels, weight, bias)
-        return lambda x: reference.activate(linear(x), activation)
+    assert not activation
     if not _rounds_inputs(kernels, weight):
         return _bind(kernels, "quantized_linear", weight, bias=bias, gated=gated)
     large = _w8a8(kernels, weight, bias=bias, gated=gated)
@@ -76,7 +83,7 @@ def make_gated_mlp(kernels: Kernels, gate_up: Weight, down: Weight) -> Linear:
         return lambda x: second(first(x))
     # cuBLAS cannot gate its result, so the pass that rounds it for the next product does.
     ungated = _w8a8(kernels, gate_up)
-    gating = _w8a8(kernels, down, gated_input=True)
+    gating = _w8a8(kernels, down, input_activation="swiglu")
     if kernels.invariant:
         return lambda x: gating(ungated(x))
     first = _bind(kernels, "quantized_linear", gate_up, _ONE_TOKEN, gated=True)

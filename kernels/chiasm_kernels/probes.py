@@ -107,7 +107,10 @@ class Probes:
             x, weight = self._product(tokens, 64)
             rounded, bias = Fp8Weight.quantize(weight, grouped=grouped), self._normal(2, 64)
             results += [operation(x, rounded, bias), operation(x, rounded, gated=True)]
-            results.append(operation(torch.cat([x, x.flip(1)], 1), rounded, gated_input=True))
+            pairs = torch.cat([x, x.flip(1)], 1)
+            results.append(operation(pairs, rounded, input_activation="swiglu"))
+            for name in ("gelu", "gelu_tanh", "quick_gelu"):
+                results.append(operation(x, rounded, input_activation=name))
         return results
 
     def quantized_linear(self, operation: Operation) -> list[Tensor]:

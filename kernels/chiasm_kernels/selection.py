@@ -124,7 +124,7 @@ def product_probe(
     weight: Weight, batches: tuple[int, ...], settings: dict[str, Any]
 ) -> tuple[Hashable, int, WeightProbe]:
     """A linear layer's variant, the width of its input, and its probe."""
-    width = weight.shape[1] * (2 if settings.get("gated_input") else 1)
+    width = weight.shape[1] * (2 if settings.get("input_activation") == "swiglu" else 1)
 
     def probe(operation: Operation, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         inputs = (random_normal(0, (rows, width), device, dtype) for rows in batches)

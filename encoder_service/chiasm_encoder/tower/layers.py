@@ -68,7 +68,7 @@ class TowerLayer:
     out: Linear
     attention_scale: Tensor | None
     mlp_norm: Norm
-    # With the activation or the gate.
+    # Between them, these two apply the activation or the gate.
     up: Linear
     down: Linear
     mlp_scale: Tensor | None
@@ -170,6 +170,8 @@ class TowerReader:
         return Projector(norm, linears, self.weights.dtype)
 
     def _mlp(self) -> tuple[Linear, Linear]:
+        if self.fp8:  # cuBLAS cannot activate an FP8 product's result
+            return self._linear("up"), self._linear("down", input_activation=self.spec.activation)
         return self._linear("up", activation=self.spec.activation), self._linear("down")
 
     def _gated_mlp(self) -> tuple[Linear, Linear]:

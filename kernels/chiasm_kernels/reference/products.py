@@ -13,6 +13,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
+    if activation == "swiglu":
+        return silu_mul(x)
     if activation == "quick_gelu":
         return x * torch.sigmoid(1.702 * x)
     return F.gelu(x, approximate={"gelu": "none", "gelu_tanh": "tanh"}[activation])
@@ -46,13 +48,13 @@ def w8a8_linear(
     bias: Tensor | None = None,
     *,
     gated: bool = False,
-    gated_input: bool = False,
+    input_activation: str | None = None,
 ) -> Tensor:
     """The input is rounded to FP8 too, with scales as fine as the weight's.
 
-    With `gated_input`, `silu_mul` is applied to `x` first.
+    `activate` is applied to `x` first, if there is an `input_activation`.
     """
-    x = silu_mul(x) if gated_input else x
+    x = activate(x, input_activation) if input_activation else x
     rounded = Fp8Weight.quantize(x, grouped=weight.grouped).dequantize()
     out = F.linear(rounded, weight.dequantize(), None if bias is None else bias.float())
     return silu_mul(out.to(x.dtype)) if gated else out.to(x.dtype)

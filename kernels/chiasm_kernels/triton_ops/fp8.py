@@ -15,22 +15,35 @@ from chiasm_kernels.triton_ops.pointwise import silu_mul
 
 
 @triton.jit
+def _load_input(x, row, columns, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr):
+    """Rounded wherever `reference.activate` rounds, since FP8 would magnify a difference."""
+    dtype: tl.constexpr = x.dtype.element_ty
+    source = x + row * (2 * WIDTH if ACTIVATION == "swiglu" else WIDTH) + columns
+    part = tl.load(source, columns < WIDTH, 0.0).to(tl.float32)
+    if ACTIVATION == "swiglu":
+        part = part * tl.sigmoid(part) * tl.load(source + WIDTH, columns < WIDTH, 0.0)
+    elif ACTIVATION == "gelu":
+        part *= 0.5 + 0.5 * tl.erf(part * 0.7071067812)
+    elif ACTIVATION == "gelu_tanh":
+        part *= tl.sigmoid(1.5957691216 * part * (1.0 + 0.044715 * part * part))
+    elif ACTIVATION == "quick_gelu":
+        scaled = (1.702 * part).to(dtype).to(tl.float32)
+        part *= tl.sigmoid(scaled).to(dtype)
+    return part.to(dtype)
+
+
+@triton.jit
 def _quantize_rows(
     out, scales, x,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr, LARGEST: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr, LARGEST: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     """A row waits in registers until its largest value is known."""
     await_inputs(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    source = x + row * (2 * WIDTH if GATED else WIDTH) + columns
     parts, peaks = (), tl.zeros((BLOCK,), tl.float32)
     for start in tl.static_range(0, WIDTH, BLOCK):
-        part = tl.load(source + start, start + columns < WIDTH, 0.0)
-        if GATED:
-            gate = part.to(tl.float32)
-            up = tl.load(source + WIDTH + start, start + columns < WIDTH, 0.0).to(tl.float32)
-            part = (gate * tl.sigmoid(gate) * up).to(part.dtype)
+        part = _load_input(x, row, start + columns, WIDTH, ACTIVATION)
         parts += (part,)  # type: ignore[assignment]
         peaks = tl.maximum(peaks, tl.abs(part.to(tl.float32)))
     scale = tl.maximum(tl.max(peaks), 1e-12) * (1.0 / LARGEST)
@@ -44,18 +57,14 @@ def _quantize_rows(
 @triton.jit(do_not_specialize=["rows"])
 def _quantize_groups(
     out, scales, x, rows,
-    WIDTH: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, GATED: tl.constexpr,
+    WIDTH: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, ACTIVATION: tl.constexpr,
     LARGEST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """`scales` is [groups, rows], as the product reads them."""
     await_inputs(PDL)
     row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    source = x + row * (2 * WIDTH if GATED else WIDTH) + columns
-    part = tl.load(source, columns < WIDTH, 0.0).to(tl.float32)
-    if GATED:
-        up = tl.load(source + WIDTH, columns < WIDTH, 0.0).to(tl.float32)
-        part = (part * tl.sigmoid(part) * up).to(x.dtype.element_ty).to(tl.float32)
+    part = _load_input(x, row, columns, WIDTH, ACTIVATION).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(part), 1), 1e-12) * (1.0 / LARGEST)
     tl.store(scales + groups * rows + row, scale, groups * GROUP < WIDTH)
     rounded = part * tl.div_rn(1.0, scale)[:, None]
@@ -72,7 +81,7 @@ def _grouped_linear(
     weight: Fp8Weight,
     bias: Tensor | None,
     gated: bool,
-    gated_input: bool,
+    activation: str | None,
     invariant: bool,
 ) -> Tensor:
     (tokens, _), (_, width), groups = x.shape, weight.shape, weight.scales.shape[1]
@@ -81,7 +90,7 @@ def _grouped_linear(
     rounded = x.new_empty(rows, width, dtype=weight.values.dtype)
     scales = x.new_empty(groups, rows, dtype=torch.float32)
     _quantize_groups[tokens, triton.cdiv(groups, 16)](
-        rounded, scales, x, rows, width, GROUP, 16, gated_input, FP8_MAX, **pdl_arguments(x.device)
+        rounded, scales, x, rows, width, GROUP, 16, activation, FP8_MAX, **pdl_arguments(x.device)
     )
     if not by_hopper:
         return matmul(
@@ -105,19 +114,19 @@ def w8a8_linear(
     bias: Tensor | None = None,
     *,
     gated: bool = False,
-    gated_input: bool = False,
+    input_activation: str | None = None,
     invariant: bool = False,
 ) -> Tensor:
     """If `invariant`, `matmul` multiplies in place of cuBLAS."""
     assert x.is_contiguous()
     if weight.grouped:
-        return _grouped_linear(x, weight, bias, gated, gated_input, invariant)
+        return _grouped_linear(x, weight, bias, gated, input_activation, invariant)
     rows, width = len(x), weight.shape[1]
     rounded = x.new_empty(rows, width, dtype=weight.values.dtype)
     scales = x.new_empty(rows, dtype=torch.float32)
     warps = 4 if width <= 8192 else 16
     _quantize_rows[(rows,)](
-        rounded, scales, x, width, 256 * warps, gated_input, FP8_MAX,
+        rounded, scales, x, width, 256 * warps, input_activation, FP8_MAX,
         num_warps=warps, **pdl_arguments(x.device),
     )  # fmt: skip
     if invariant:
