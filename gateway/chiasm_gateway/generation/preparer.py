@@ -1,5 +1,7 @@
 """From a request to a job: checks it, gets its files, and renders and tokenizes its prompt."""
 
+import asyncio
+import contextlib
 import hashlib
 import secrets
 from collections.abc import Callable, Iterable, Sequence
@@ -21,9 +23,9 @@ from chiasm_gateway.media.parts import MediaPart
 from chiasm_gateway.media.planning import FilePlanner, FileSettings, rows_of
 from chiasm_gateway.media.sizing import inapplicable
 from chiasm_gateway.media.sources import MediaFiles, SourcePolicy
-from chiasm_gateway.memory import Account, Memory
+from chiasm_gateway.memory import Account, Memory, Result
 from chiasm_gateway.prompting import syntax
-from chiasm_gateway.prompting.control_tokens import check_unicode
+from chiasm_gateway.prompting.control_tokens import SHORT_CHARACTERS, check_unicode
 from chiasm_gateway.prompting.conversation import Conversation
 from chiasm_gateway.prompting.grammars import build_grammar, callable_functions
 from chiasm_gateway.prompting.prompt import (
@@ -36,7 +38,7 @@ from chiasm_gateway.prompting.prompt import (
 from chiasm_gateway.prompting.rendering import RenderedPrompt, check_length
 
 # Text up to this size is tokenized by the thread that parsed it, in the same workspace.
-_SHORT_TEXT_BYTES = 32 << 10
+_SHORT_TEXT_BYTES = SHORT_CHARACTERS
 _BASE_WORKSPACE_BYTES = _SHORT_TEXT_BYTES * TOKENIZING_BYTES_PER_BYTE
 # A page's or a video patch's plan, spans and entries in the reply's usage.
 _BYTES_PER_EXCERPT = 2048
@@ -90,6 +92,9 @@ class Preparer:
         self._sources = sources
         self._memory = memory
         self._planner = FilePlanner(model.spec.vision, workers)
+        # Long texts take turns at the tokenizer. If all of them waited for that in threads, none
+        # would be left for short ones.
+        self._long_texts = asyncio.Semaphore(2)
 
     async def prepare(
         self,
@@ -131,9 +136,18 @@ class Preparer:
         draft, workspace_bytes = begun
         await draft.files.download()
         if draft.has_only_pictures():
-            return await self._memory.run(lambda: self._finish(draft, account), workspace_bytes)
+            return await self._tokenize(
+                draft, lambda: self._finish(draft, account), workspace_bytes
+            )
         bound = limit if must_fit and draft.keep_tokens is None else None
         return await self._finish_with_excerpts(draft, bound, workspace_bytes, account)
+
+    async def _tokenize(
+        self, draft: _Draft, work: Callable[[], Result], workspace_bytes: int
+    ) -> Result:
+        is_long = sum(map(len, draft.texts())) > SHORT_CHARACTERS
+        async with self._long_texts if is_long else contextlib.nullcontext():
+            return await self._memory.run(work, workspace_bytes)
 
     async def _finish_with_excerpts(
         self, draft: _Draft, limit: ContextLimit | None, workspace_bytes: int, account: Account
@@ -152,7 +166,7 @@ class Preparer:
             room = Room(limit.tokens - used_tokens, *limit) if limit else None
             return await self._planner.plan_apart(data[index], draft.settings[index], room)
 
-        text_tokens = await self._memory.run(count_text_and_plan_pictures, workspace_bytes)
+        text_tokens = await self._tokenize(draft, count_text_and_plan_pictures, workspace_bytes)
         if limit and text_tokens + draft.planned_rows() >= limit.tokens:
             raise prompt_too_long(text_tokens, draft.planned_rows(), *limit)
         for index in others:
@@ -163,7 +177,7 @@ class Preparer:
                 raise ChiasmError(Code.REQUEST_TOO_LARGE, message, "messages")
         layouts = sum(len(slot.text) for file in draft.planned.values() for slot in file.slots)
         workspace_bytes += TOKENIZING_BYTES_PER_BYTE * layouts + BYTES_PER_ID * draft.planned_rows()
-        job = await self._memory.run(lambda: self._finish(draft, account), workspace_bytes)
+        job = await self._tokenize(draft, lambda: self._finish(draft, account), workspace_bytes)
         if limit and job.prompt_tokens >= limit.tokens:
             # The markers around pages and frames tipped it over. This raises, with what would fit.
             await plan(others[-1], job.prompt_tokens - rows_of(draft.planned[others[-1]]))

@@ -12,7 +12,7 @@ from chiasm.models.tokenizer import Tokenizer
 _BREAK = "\ud800"
 # Threads that tokenize at once fight over the gateway's one malloc arena: eight long prompts then
 # take 0.9 s in place of 0.2. So they take turns, and short texts have a queue of their own.
-_SHORT_CHARACTERS = 16_384
+SHORT_CHARACTERS = 32 << 10
 
 
 class ControlTokens:
@@ -49,7 +49,7 @@ class ControlTokens:
             for index, piece in enumerate(self._control.split(text))
             if piece
         ]
-        with self._short_turn if len(text) <= _SHORT_CHARACTERS else self._long_turn:
+        with self._short_turn if len(text) <= SHORT_CHARACTERS else self._long_turn:
             return self._tokenizer.encode(pieces)
 
 
