@@ -80,7 +80,7 @@ def test_ngrams_and_the_grammar_draft_unasked(pair, right):
 
 def test_preempted_and_resumed_answers_go_on_unchanged(pair):
     plain, server, _ = pair
-    requests = [text(n, 120, 80) for n in range(4)]
+    requests = [text(n, 120, 150) for n in range(4)]  # with states, even two outgrow the cache
     expected, before = exchange(plain, *requests), server.load().preemptions
     answers = exchange(server, *(requests := drafts.predicting(requests, expected)))
     assert server.load().preemptions > before and any(map(accepted, answers))

@@ -164,12 +164,12 @@ def _decode_row(
     log = histories + block * block_words * L.per_word + record % LOGS_PER_BLOCK * LOG
     columns = tl.arange(0, L.value_size)
     cells = tl.arange(0, L.key_size)[:, None] * L.value_size + columns[None, :]
-    # An earlier step wrote the state, so it can load while the projection still runs.
     q_weights, q_earlier = _load_taps(conv, history, resumes, head, 0, L)
     k_weights, k_earlier = _load_taps(conv, history, resumes, head, 1, L)
     v_weights, v_earlier = _load_taps(conv, history, resumes, head, 2, L)
     gain = tl.load(norm + columns).to(tl.float32)
     rate, bias = tl.load(rates + head), tl.load(dt_bias + head)
+    # An earlier step wrote the state, so it can load while the projection still runs.
     state, deferred = _load_state(matrix, cells, resumes, later, later_source >= 0, L, PDL)
     defers = (source == target) & (replayed + known == 1) & (deferred < L.deferred)
     await_inputs(PDL)
