@@ -16,6 +16,7 @@ from chiasm.planning.memory import plan_memory, weight_bytes
 from chiasm.planning.sharding import split_decoder
 from chiasm_encoder.tower import load_tower
 from chiasm_kernels import Kernels
+from chiasm_kernels.recurrent import history_start
 from chiasm_llm.rank.model.loader import load_decoder
 from tests.support import configs
 
@@ -52,3 +53,11 @@ def test_a_hybrid_model_keeps_kv_for_its_attention_layers_and_state_for_the_rest
     assert gpu.token_bytes == 8 * 2 * 4 * 256 * 2
     # The matrices alone are 24 * 32 * 128 * 128 * 4 bytes, which is 48 MiB.
     assert gpu.cache.state_blocks * gpu.cache.block_bytes == 54 << 20
+
+
+def test_the_planned_record_holds_what_the_kernels_keep_in_it(tmp_path):
+    """The planner cannot import the kernels, which need torch, so it repeats their sizes."""
+    _, spec = describe_published("Qwen3.5-9B", tmp_path)
+    (gpu,) = plan_memory(spec, [45 << 30], encoders_beside=[0]).gpus
+    history_bytes = 3 * (3 * 128) * 2
+    assert 0 <= gpu.cache.record_bytes - 4 * history_start(128, 128) - history_bytes < 64
